@@ -1,0 +1,1 @@
+name: maskrcnn_resnet50_fpn

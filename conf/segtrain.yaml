@@ -1,0 +1,95 @@
+# Every setting and its default. Override any on the command line: train.batch_size=8
+# "auto" is planned from the data or the machine; a value you give always wins.
+defaults:
+  - _self_
+  - model: null    # model=maskrcnn_resnet50_fpn_v2
+  - augment: null  # augment=top_down or augment=none
+
+recipe: auto       # auto: planned from the data. torchvision: stock sizes, anchors, sample counts and SGD
+device: auto       # auto, cpu, cuda or cuda:N
+seed: 0
+resume: null       # a run folder, or auto: go on in run.dir if it holds a run, else start
+checkpoint: null   # evaluate, predict, export: a .pt file, or a run folder for its best.pt
+predictions: null  # evaluate: a COCO results file to score in place of a checkpoint
+input: null        # predict: a file, folder or glob
+format: torchvision  # export: torchvision or onnx
+
+run:
+  dir: null        # where the command writes; by default a new folder under runs/
+
+data:
+  root: null             # the data set; by default the bundled sample
+  val_root: null         # validation images kept elsewhere
+  val_fraction: 0.2      # the share split off when there are no validation images
+  split_seed: 0          # decides that split
+  annotations: null      # COCO JSON, where it cannot be found under the roots
+  val_annotations: null
+  split: val             # what evaluate scores: val, test or train
+  layout: auto           # coco, yolo, labelme, voc, cityscapes or masks
+  mask_folder: null      # the name of the folder of masks, if it is unusual or there are several
+  masks: auto            # what mask values mean: binary, instances or classes
+  background: auto       # the mask value that is not an object: a number or [r,g,b]
+  void: auto             # the mask value to leave out of training: a number, [r,g,b] or null
+  classes: null          # names for class masks: [cat,dog], {1:cat,2:dog} or a label map file
+  min_area: auto         # drop objects of fewer pixels; auto drops only specks in lossy masks
+  unlabelled: auto       # images without labels: skip or background; auto skips, except in YOLO sets
+  skip_bad: false        # go on without faulty files
+  image_size: auto       # resize the longer side to this many pixels
+  short_side: auto       # and keep the shorter side within this
+  scale: auto            # or resize every image by this factor
+
+augment:
+  hflip: 0.5             # probabilities
+  vflip: 0.0
+  rotate90: 0.0
+  crop: auto             # train on windows of this many pixels, after resizing; null for whole images
+  scale_jitter: auto     # 0.25 resizes by a random factor from 1/1.25 to 1.25
+  colour: auto           # strength of brightness, contrast and colour-balance jitter
+
+model:
+  name: maskrcnn_resnet50_fpn
+  weights: auto          # coco, imagenet, none or a file; auto takes coco if it can be had, else imagenet
+  engine: fast           # or torchvision, the stock forward pass
+  compile: false         # torch.compile the backbone; needs a C compiler
+  trainable_layers: auto # ResNet stages to train, counted from the top: 0 to 5
+  anchor_sizes: auto     # five, in pixels, one for each pyramid level
+  anchor_ratios: auto    # three, height over width
+  proposals: auto        # per image, in training
+  test_proposals: auto
+  box_rois: auto         # per image, for the box head
+  positive_fraction: auto  # the share of those that may be objects
+  mask_rois: auto        # per image, for the mask head (fast engine)
+  max_detections: auto   # per image: 100, or more if the data has more
+
+train:
+  epochs: null           # the length of the run: the first limit reached ends it; planned if none is given
+  max_steps: null
+  max_minutes: null
+  batch_size: auto       # images per optimiser step, over all GPUs together
+  accumulate: 1          # split each GPU's share into this many passes; raised if memory is short
+  optimizer: auto        # adamw or sgd
+  lr: auto
+  backbone_lr_factor: auto
+  weight_decay: auto
+  warmup_steps: auto
+  clip_norm: 5.0
+  average: auto          # decay of the weight average; 0 keeps none
+  repeat_threshold: auto # repeat images of classes seen in less than this share of images
+  amp: auto              # true, false, bf16 or fp16; auto is on for GPUs and for CPUs with native bf16
+  workers: auto          # loader processes for each GPU
+  validations: auto      # spread evenly, the last at the end
+  val_time_share: 0.1    # skip validations along the way that would take more of the run than this
+  patience: null         # stop after this many validations without a better mask AP
+  save_every_seconds: 300
+  log_every_steps: 10
+
+evaluate:
+  scorer: hotcoco        # or pycocotools: the same figures, slower
+
+predict:
+  score_threshold: auto  # the one saved in the checkpoint
+  amp: auto              # as train.amp, for validation, evaluate and predict; auto is on for GPUs only
+  tile_size: auto        # for models trained on crops; null never tiles
+  flip: false            # average with the mirrored image
+  overlays: true
+  masks: false           # also write instance-id masks, as a data set

@@ -1,0 +1,59 @@
+"""What the user sees while a command runs: log lines, tables and progress bars."""
+
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+log = logging.getLogger("segtrain")
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "drawn_as_bar", False) and on_terminal():
+            return
+        try:
+            tqdm.write(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage())
+            sys.stdout.flush()
+        except OSError:
+            pass  # A closed terminal or pipe must not keep a run from saving.
+
+
+def show_log(visible: bool = True) -> None:
+    """Send log lines to standard output, or drop them."""
+    log.handlers = [_AboveTheBar() if visible else logging.NullHandler()]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def on_terminal() -> bool:
+    return sys.stderr.isatty()
+
+
+def progress(items: Iterable[Any], label: str, total: int | None = None) -> Iterable[Any]:
+    """Draw a bar, on a terminal only, if going through `items` takes a while."""
+    return tqdm(items, label, total, leave=False, unit="image", delay=0.5, disable=not on_terminal())
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def some(names: Sequence[object], most: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    shown = ", ".join(map(str, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def score(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,134 @@
+"""A mask file as a grid of integer codes, and codes as objects.
+
+A grey level or id is its own code, whatever the file's mode. A colour's code is COLOUR + 0xRRGGBB.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+from segtrain import pictures
+from segtrain.errors import BadFile
+from segtrain.structures import Mask, Size
+
+COLOUR = 1 << 40
+VOC_VOID_COLOUR = COLOUR + 0xE0E0C0
+EIGHT_WAYS = np.ones((3, 3), bool)
+
+
+class Coded(NamedTuple):
+    codes: np.ndarray  # integers [H, W]
+    palette: np.ndarray | None  # the colour code of each palette index
+    lossy: bool
+
+    @property
+    def size(self) -> Size:
+        return self.codes.shape
+
+    def by_colour(self) -> "Coded":
+        return self if self.palette is None else Coded(self.palette[self.codes], None, self.lossy)
+
+
+def read_codes(path: str | Path) -> Coded:
+    values, _, palette, lossy = pictures.decode(path, keep_palette=True)
+    if values.dtype.kind == "f":
+        if not np.isfinite(values).all() or ((values % 1).any() and not 0 <= values.min() <= values.max() <= 1):
+            raise BadFile(path, "holds fractions that are neither ids nor shares from 0 to 1. Save it as integers.")
+        values = np.rint(values * 255 if (values % 1).any() else values).astype(np.int64)
+    if values.ndim == 3:
+        values = _flattened(values, path)
+    return Coded(np.ascontiguousarray(values), None if palette is None else colour_codes(palette), lossy)
+
+
+def colour_codes(rgb: np.ndarray) -> np.ndarray:
+    """[..., 3] to [...]."""
+    red, green, blue = np.moveaxis(rgb, -1, 0)
+    grey = (red == green) & (green == blue)
+    if grey.all():
+        return red
+    return np.where(grey, red, (red.astype(np.int64) << 16 | green.astype(np.int64) << 8 | blue) + COLOUR)
+
+
+def rgb_of(codes: np.ndarray) -> np.ndarray:
+    """[...] to [..., 3]; grey levels are repeated."""
+    codes = codes.astype(np.int64)[..., None]
+    return np.where(codes >= COLOUR, codes >> np.array([16, 8, 0]) & 255, codes)
+
+
+def brightness(codes: np.ndarray) -> np.ndarray:
+    if codes.max(initial=0) < COLOUR:
+        return codes
+    strongest = np.maximum(np.maximum(codes >> 16 & 255, codes >> 8 & 255), codes & 255)
+    return np.where(codes >= COLOUR, strongest, codes)
+
+
+def code_of(value: int | list[int]) -> int:
+    """The code of a mask value as users write it."""
+    return value if isinstance(value, int) else int(colour_codes(np.array([value]))[0])
+
+
+def spelled(code: int) -> str:
+    return str(code) if code < COLOUR else f"[{code >> 16 & 255},{code >> 8 & 255},{code & 255}]"
+
+
+def runs(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The value and length of each run of equal codes. There are far fewer runs than pixels to sort."""
+    flat = codes.ravel()
+    bounds = np.concatenate(([0], np.flatnonzero(flat[1:] != flat[:-1]) + 1, [len(flat)]))
+    return flat[bounds[:-1]], bounds[1:] - bounds[:-1]
+
+
+def histogram(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct codes, in order, and their pixel counts."""
+    values, lengths = runs(codes)
+    distinct, index = np.unique(values, return_inverse=True)
+    return distinct.astype(np.int64), np.bincount(index, lengths).astype(np.int64)
+
+
+def by_value(codes: np.ndarray, leave_out: tuple[int | None, ...]) -> Iterator[tuple[int, Mask]]:
+    """All the pixels of each code, in order of code."""
+    values, lengths = runs(codes)
+    distinct, index = np.unique(values, return_inverse=True)
+    wanted = ~np.isin(distinct, [code for code in leave_out if code is not None])
+    numbered = np.repeat((wanted.cumsum() * wanted).astype(np.int32)[index], lengths).reshape(codes.shape)
+    return zip(distinct[wanted].tolist(), _numbered_masks(numbered, int(wanted.sum()), 0, 0))
+
+
+def components(region: Mask) -> Iterator[Mask]:
+    """The 8-connected parts of `region`."""
+    if not region.pixels.size:
+        return iter(())
+    return _numbered_masks(*ndimage.label(region.pixels, EIGHT_WAYS), region.x, region.y)
+
+
+def union(masks: list[Mask]) -> Mask:
+    masks = [mask for mask in masks if mask.pixels.size] or masks[:1]
+    boxes = np.array([mask.box for mask in masks])
+    (left, top), (right, bottom) = boxes[:, :2].min(0).tolist(), boxes[:, 2:].max(0).tolist()
+    pixels = np.zeros((bottom - top, right - left), np.uint8)
+    for mask in masks:
+        pixels[Mask(mask.x - left, mask.y - top, mask.pixels).slices] |= mask.pixels
+    return Mask(left, top, pixels)
+
+
+def _numbered_masks(numbered: np.ndarray, count: int, x: int, y: int) -> Iterator[Mask]:
+    for number, (rows, columns) in enumerate(ndimage.find_objects(numbered, count), 1):
+        yield Mask(x + columns.start, y + rows.start, (numbered[rows, columns] == number).view(np.uint8))
+
+
+def _flattened(values: np.ndarray, path: str | Path) -> np.ndarray:
+    """Channels [H, W, C] to codes. Transparent pixels are background, and a drawing in black alone is white."""
+    channels = values.shape[2]
+    codes = colour_codes(values[..., :3]) if channels >= 3 else values[..., 0]
+    if values.dtype != np.uint8 and codes.max() >= COLOUR:
+        raise BadFile(path, "is a colour mask of more than 8 bits. Save it as 8-bit colour, or as grey ids.")
+    if channels in (1, 3):
+        return codes
+    alpha = values[..., -1]
+    if alpha.min() == alpha.max():
+        return codes if alpha.any() or codes.min() != codes.max() else np.zeros_like(codes)
+    drawn = alpha > alpha.max() / 2
+    return codes * drawn if codes[drawn].any() else drawn * np.uint8(255)

@@ -1,0 +1,71 @@
+"""Choosing the device, and the precision to compute in."""
+
+import os
+import shutil
+
+import torch
+
+from segtrain.config import AUTO, Amp
+from segtrain.errors import SegtrainError
+from segtrain.machine import keep_freed_memory, usable_cores
+
+
+def choose_device(name: str) -> torch.device:
+    """The device that `device=name` means for this process; under torchrun, each has its own GPU."""
+    if name == "cpu" or (name == AUTO and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    kind, _, number = name.partition(":")
+    if kind not in (AUTO, "cuda") or not (number or "0").isdigit():
+        raise SegtrainError(f"device={name} is not valid. It takes auto, cpu, cuda or cuda:N.")
+    if not torch.cuda.is_available():
+        raise SegtrainError(f"device={name}, but no GPU is usable: {why_no_gpu()}. Or set device=cpu.")
+    index, count = int(number or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if index >= count:
+        raise SegtrainError(f"GPU {index} is wanted, but only {count} are visible. Check device and --nproc-per-node.")
+    return torch.device("cuda", index)
+
+
+def why_no_gpu() -> str:
+    if torch.version.cuda is None:
+        return "this PyTorch was built without CUDA; install a CUDA build"
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides them all; unset it"
+    if shutil.which("nvidia-smi") is None:
+        return "no NVIDIA driver was found; install one, or under Docker add --gpus all"
+    return f"the driver may be too old for CUDA {torch.version.cuda}, which this PyTorch needs; see nvidia-smi"
+
+
+def cores_per_process() -> int:
+    return max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def take_over(device: torch.device) -> None:
+    """Process-wide settings. Commands call this; the Python interface leaves the caller's process alone."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), cores_per_process()))
+    keep_freed_memory()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def precision(amp: Amp, device: torch.device, auto_on_cpu: bool = False) -> torch.dtype:
+    """The type that convolutions and matrix products run in. Boxes and losses are always float32."""
+    if amp == AUTO:
+        amp = device.type == "cuda" or (auto_on_cpu and has_native_bf16(device))
+    if amp is True:
+        amp = "bf16" if device.type == "cpu" or has_native_bf16(device) else "fp16"
+    return {False: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[amp]
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+
+
+def describe(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"

@@ -1,0 +1,101 @@
+"""Reading and writing small files, and choosing where a command writes."""
+
+import itertools
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import yaml
+
+from segtrain.errors import BadFile, SegtrainError
+
+
+def bundled(name: str) -> Path:
+    """A folder that ships with segtrain: inside the package when installed, beside it in a checkout."""
+    package = Path(__file__).resolve().parent
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def read_text(path: str | Path) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise BadFile(path, "is not UTF-8 text. Save it again as UTF-8.") from None
+    except OSError as error:
+        raise BadFile(path, f"cannot be read ({error.strerror}). Check the path and its permissions.") from None
+
+
+def read_json(path: str | Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except ValueError as error:
+        raise BadFile(path, f"is not valid JSON ({error}). Export it again.") from None
+
+
+def read_yaml(path: str | Path) -> Any:
+    try:
+        return yaml.safe_load(read_text(path))
+    except yaml.YAMLError as error:
+        raise BadFile(path, f"is not valid YAML ({' '.join(str(error).split())}). Correct it.") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file that takes the place of `path` only once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps the OSError
+        if not isinstance(cause, OSError):
+            raise
+        kept = " The earlier version of the file is intact." if path.exists() else ""
+        raise BadFile(
+            path, f"cannot be written ({cause.strerror}). Free some space or check the permissions.{kept}"
+        ) from None
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode("utf-8", "backslashreplace"))
+
+
+def write_json(path: Path, value: Any, indent: int | None = None) -> None:
+    write_text(path, json.dumps(value, indent=indent, allow_nan=False) + "\n")
+
+
+def output_folder(wanted: str | None, command: str, inputs: list[str | None]) -> Path:
+    """Create `wanted`, or a new folder under runs/. It may not lie inside any of `inputs`."""
+    base = Path(wanted or f"runs/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{command}").expanduser().resolve()
+    for source in filter(None, inputs):
+        if base.is_relative_to(Path(source).resolve()):
+            raise SegtrainError(
+                f"{base} lies inside {source}, which is never written to. Set run.dir to another place."
+            )
+    if command in ("check", "evaluate", "predict") and (base / "run.json").exists():
+        raise SegtrainError(
+            f"{base} holds a training run, whose results {command} would replace. Set run.dir to another place."
+        )
+    for attempt in itertools.count(1):
+        folder = base if attempt == 1 else base.with_name(f"{base.name}_{attempt}")
+        try:
+            folder.mkdir(parents=True, exist_ok=bool(wanted))
+            return folder
+        except OSError as error:
+            if wanted or not folder.is_dir():
+                raise SegtrainError(
+                    f"Cannot create {folder} ({error.strerror}). Set run.dir to another place."
+                ) from None
+    raise AssertionError("unreachable")
