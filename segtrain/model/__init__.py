@@ -1,0 +1,1 @@
+"""The stock Mask R-CNN and the two engines that run it."""

@@ -1,0 +1,54 @@
+"""Building the stock torchvision model that a spec describes, and an engine to run it."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torchvision.models import detection
+from torchvision.models.detection import MaskRCNN
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.ops import FrozenBatchNorm2d
+
+from segtrain.model.engine import Engine
+from segtrain.model.fast import FastEngine
+from segtrain.model.spec import ModelSpec
+from segtrain.model.stock import StockEngine
+from segtrain.model.transform import TrainedTransform
+
+_STAGES_FROM_TOP = (("layer4",), ("layer3",), ("layer2",), ("layer1",), ("conv1", "bn1"))
+
+
+def new_model(spec: ModelSpec) -> MaskRCNN:
+    """The model with torchvision's random initial weights."""
+    builder = getattr(detection, spec.name)
+    model = builder(weights=None, weights_backbone=None, **spec.stock_options())
+    return _fitted(model, spec)
+
+
+def restored_model(spec: ModelSpec, weights: Mapping[str, Tensor]) -> MaskRCNN:
+    """The model holding `weights`, without the seconds that random initial weights take."""
+    with torch.device("meta"):
+        model = new_model(spec)
+    model.rpn.anchor_generator = AnchorGenerator(**spec.stock_anchors())
+    model.load_state_dict({key: value.clone() for key, value in weights.items()}, assign=True)
+    return model
+
+
+def engine_for(name: str, model: MaskRCNN, spec: ModelSpec, device: torch.device) -> Engine:
+    """The engine that `model.engine` names, with `model` moved to `device`."""
+    return (FastEngine if name == "fast" else StockEngine)(model.to(device), spec)
+
+
+def _fitted(model: MaskRCNN, spec: ModelSpec) -> MaskRCNN:
+    model.rpn.anchor_generator = AnchorGenerator(**spec.stock_anchors())
+    model.transform = TrainedTransform(spec, model.transform.image_mean, model.transform.image_std)
+    body = model.backbone.body
+    trained = {name for stage in _STAGES_FROM_TOP[: spec.trainable_layers] for name in stage}
+    for name, stage in body.items():
+        stage.requires_grad_(name in trained)
+    if spec.frozen_norm:
+        for parent in list(body.modules()):
+            for name, child in parent.named_children():
+                if isinstance(child, nn.BatchNorm2d):
+                    setattr(parent, name, FrozenBatchNorm2d(child.num_features, spec.norm_eps))
+    return model

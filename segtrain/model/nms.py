@@ -1,0 +1,43 @@
+"""Non-maximum suppression over many equal-length lists at once."""
+
+import torch
+from torch import Tensor
+from torchvision.ops import nms
+
+from segtrain.model import boxes as box_ops
+
+ROWS_AT_ONCE = 512
+LONGEST_MATRIX = 4096  # past this many boxes in a list, their pairs take too much memory
+
+
+def survivors(boxes: Tensor, real: Tensor, threshold: float, batched: bool) -> Tensor:
+    """Which of the `real` [L, K] boxes [L, K, 4], each list sorted best first, greedy NMS keeps."""
+    if batched and boxes.shape[1] <= LONGEST_MATRIX:
+        return _by_fixed_point(boxes, real, threshold)
+    keep = torch.zeros_like(real)
+    for kept, listed, usable in zip(keep, boxes, real):
+        index = usable.nonzero()[:, 0]
+        kept[index[nms(listed[index], -index.float(), threshold)]] = True
+    return keep
+
+
+def _by_fixed_point(boxes: Tensor, real: Tensor, threshold: float) -> Tensor:
+    """A box is kept if no kept box before it overlaps it. After n rounds of that rule, chains of n boxes are right.
+
+    It takes a host read to know that nothing changes any more, so each read follows four times the rounds
+    of the one before: at most 5 reads for any input, and usually one.
+    """
+    lists, length = real.shape
+    dtype = torch.float16 if boxes.is_cuda else torch.float32  # a sum of ones is zero or not in any precision
+    suppresses = boxes.new_zeros(lists, length, length, dtype=dtype)
+    for first in range(0, length, ROWS_AT_ONCE):
+        rows = slice(first, first + ROWS_AT_ONCE)
+        suppresses[:, rows, first:] = (box_ops.iou(boxes[:, rows], boxes[:, first:]) > threshold).triu_(1)
+    keep, rounds = real, 16
+    with torch.autocast(boxes.device.type, enabled=False):
+        while True:
+            for _ in range(rounds):
+                before, keep = keep, real & (keep[:, None].to(dtype).bmm(suppresses)[:, 0] == 0)
+            if not (before != keep).any():
+                return keep
+            rounds *= 4

@@ -1,0 +1,123 @@
+"""Reading the feature pyramid as one table: RoIAlign and RPN patches are both weighted sums of its rows."""
+
+import itertools
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from segtrain.model import boxes as box_ops
+
+SAMPLES = 2  # along each side of a bin, as in the stock poolers
+
+
+class Taps(NamedTuple):
+    """Each output [...] is the sum of T table rows [..., T] times their weights [..., T]."""
+
+    rows: Tensor
+    weights: Tensor
+
+
+class Pyramid:
+    """Feature levels [B, C, h, w], flattened into `table` [pixels, C]: by image, then level, row and column."""
+
+    def __init__(self, levels: Sequence[Tensor]) -> None:
+        self.levels = levels
+        self.grids = tuple((level.shape[2], level.shape[3]) for level in levels)
+        self.layout = _layout(self.grids, levels[0].device)
+        table = torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], 1)
+        self.pixels, self.table = table.shape[1], table.flatten(0, 1)
+
+    def roi_taps(self, boxes: Tensor, image: Tensor, bins: int) -> Taps:
+        """Stock `MultiScaleRoIAlign` of boxes [R, 4] in images [R], as taps [R, bins, bins, 16]."""
+        level = ((4 + torch.log2(box_ops.area(boxes).sqrt() / 224) + 1e-6).floor().long() - 2).clamp(0, 3)
+        start, height, width = self.layout[level].unbind(1)
+        boxes = boxes * torch.exp2(-2.0 - level)[:, None]
+        sides = (boxes[:, 2:] - boxes[:, :2]).clamp(min=1)
+        rows = _edge_taps(sample_points(boxes[:, 1], sides[:, 1], bins), height[:, None, None])
+        columns = _edge_taps(sample_points(boxes[:, 0], sides[:, 0], bins), width[:, None, None])
+        return grid_taps(image * self.pixels + start, width, rows, columns)
+
+    def patch_taps(self, pixel: Tensor, image: Tensor) -> Taps:
+        """The zero-padded 3 x 3 patch round each of an image's pixels [R], as taps [R, 3, 3, 1]."""
+        level = (pixel[:, None] >= self.layout[1:, 0]).sum(1)
+        start, height, width = self.layout[level].unbind(1)
+        around = torch.arange(-1, 2, device=pixel.device)[:, None]
+        y, x = ((pixel - start) // width)[:, None, None] + around, ((pixel - start) % width)[:, None, None] + around
+        rows, columns = zero_padded(y, 1.0, height[:, None, None]), zero_padded(x, 1.0, width[:, None, None])
+        return grid_taps(image * self.pixels + start, width, rows, columns)
+
+    def gather(self, *requests: Taps) -> list[Tensor]:
+        """Outputs [..., C] for several sets of taps. One call serves all, so the table gets one gradient."""
+        shapes = [taps.rows.shape for taps in requests]
+        ends = list(itertools.accumulate(shape.numel() for shape in shapes))
+        device = self.table.device
+        offsets = torch.cat([torch.arange(end - s.numel(), end, s[-1], device=device) for s, end in zip(shapes, ends)])
+        rows = torch.cat([taps.rows.flatten() for taps in requests])
+        weights = torch.cat([taps.weights.flatten() for taps in requests]).to(self.table.dtype)
+        sum_rows = _WeightedRows.apply if device.type == "cpu" else _weighted_rows
+        parts = sum_rows(self.table, rows, weights, offsets).split([shape[:-1].numel() for shape in shapes])
+        return [part.view(*shape[:-1], self.table.shape[1]) for part, shape in zip(parts, shapes)]
+
+
+def sample_points(start: Tensor, length: Tensor, bins: int) -> Tensor:
+    """Evenly spread points [R, bins, SAMPLES] along R intervals."""
+    steps = (torch.arange(bins * SAMPLES, device=start.device) + 0.5) / (bins * SAMPLES)
+    return (start[:, None] + steps * length[:, None]).view(len(start), bins, SAMPLES)
+
+
+def neighbours(points: Tensor) -> Taps:
+    """Linear interpolation at points [R, bins, SAMPLES], averaged over each bin, as taps [R, bins, 2 * SAMPLES]."""
+    low = points.floor()
+    return Taps(torch.cat((low, low + 1), -1).long(), torch.cat((low + 1 - points, points - low), -1) / SAMPLES)
+
+
+def zero_padded(index: Tensor, weights: Tensor | float, length: Tensor) -> Taps:
+    inside = (index >= 0) & (index < length)
+    return Taps(index * inside, weights * inside)
+
+
+def grid_taps(start: Tensor, width: Tensor, rows: Taps, columns: Taps) -> Taps:
+    """Cross taps along y [R, m, t] and x [R, n, t] into taps [R, m, n, t * t] of grids stored row by row."""
+    line = start[:, None, None] + rows.rows * width[:, None, None]
+    index = line[:, :, None, :, None] + columns.rows[:, None, :, None, :]
+    return Taps(index.flatten(3), (rows.weights[:, :, None, :, None] * columns.weights[:, None, :, None, :]).flatten(3))
+
+
+def _edge_taps(points: Tensor, length: Tensor) -> Taps:
+    """As RoIAlign reads: the edge value for one pixel past the border, then zero."""
+    index, weights = neighbours(points)
+    near = ((points >= -1) & (points <= length)).repeat(1, 1, 2)
+    return Taps(torch.minimum(index.clamp(min=0), length - 1), weights * near)  # clamped as integers, so NaN is safe
+
+
+@lru_cache(64)
+def _layout(grids: tuple[tuple[int, int], ...], device: torch.device) -> Tensor:
+    """[levels, 3]: each level's first row in an image's part of the table, its height and its width."""
+    starts = itertools.accumulate((height * width for height, width in grids), initial=0)
+    return torch.tensor([(start, *grid) for start, grid in zip(starts, grids)], device=device)
+
+
+def _weighted_rows(table: Tensor, rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+    return F.embedding_bag(rows, table, offsets, mode="sum", per_sample_weights=weights)
+
+
+class _WeightedRows(torch.autograd.Function):
+    """On CPU, embedding_bag's backward is far slower than its forward, so the transposed sum is run as a forward."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weights, offsets)
+        ctx.length = len(table)
+        return _weighted_rows(table.detach(), rows, weights, offsets)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        rows, weights, offsets = ctx.saved_tensors
+        output = torch.zeros_like(rows).index_fill_(0, offsets[1:], 1).cumsum(0)
+        rows, order = rows.sort(stable=True)
+        starts = torch.searchsorted(rows, torch.arange(ctx.length))
+        return _weighted_rows(gradient.contiguous(), output[order], weights[order], starts), None, None, None

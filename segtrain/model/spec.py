@@ -1,0 +1,66 @@
+"""Everything, besides its weights, that makes one trained model what it is."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from segtrain.structures import Resize, round_up
+
+STOCK_DETECTIONS = 100
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """The defaults are stock torchvision's."""
+
+    class_names: list[str]
+    name: str = "maskrcnn_resnet50_fpn"
+    frozen_norm: bool = True  # the ResNet's BatchNorm keeps its statistics
+    norm_eps: float = 1e-5
+    trainable_layers: int = 3
+    anchor_sizes: tuple[float, ...] = (32, 64, 128, 256, 512)
+    anchor_ratios: tuple[float, ...] = (0.5, 1.0, 2.0)
+    proposals: int = 2000
+    test_proposals: int = 1000
+    box_rois: int = 512
+    positive_fraction: float = 0.25
+    mask_rois: int = 128
+    max_detections: int = STOCK_DETECTIONS
+    mask_geometry: str = "aligned"  # or "stock": how targets were drawn, and so how masks are pasted
+    resize: Resize = Resize(long_side=1333, short_side=800)  # noqa: RUF009 (it is immutable)
+    intensity: tuple[float, float] | None = None  # the range that pictures past 8 bits are stretched by
+    tile_size: int | None = None  # pictures larger than this, once resized, are tiled
+    tile_overlap: int = 0
+
+    def finding(self, detections: int) -> "ModelSpec":
+        """This model with room for that many detections, and the proposals that they need."""
+        needed = 3 * detections if detections > self.max_detections else 0
+        return replace(self, max_detections=detections, test_proposals=max(self.test_proposals, needed))
+
+    def stock_options(self) -> dict[str, Any]:
+        """Keyword arguments for torchvision's model builders."""
+        return {
+            "num_classes": len(self.class_names) + 1,
+            "rpn_pre_nms_top_n_train": self.proposals,
+            "rpn_post_nms_top_n_train": self.proposals,
+            "rpn_pre_nms_top_n_test": self.test_proposals,
+            "rpn_post_nms_top_n_test": self.test_proposals,
+            "box_batch_size_per_image": self.box_rois,
+            "box_positive_fraction": self.positive_fraction,
+            "box_detections_per_img": self.max_detections,
+        }
+
+    def stock_anchors(self) -> dict[str, Any]:
+        """Keyword arguments for torchvision's AnchorGenerator."""
+        return {"sizes": [(size,) for size in self.anchor_sizes], "aspect_ratios": [tuple(self.anchor_ratios)] * 5}
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "ModelSpec":
+        return cls(**{**values, "resize": Resize(**values["resize"])})
+
+
+def detection_limit(most_objects: int) -> int:
+    """COCO's 100, unless an image holds more: then room for them all, and for some mistakes."""
+    return STOCK_DETECTIONS if most_objects <= STOCK_DETECTIONS else round_up(1.2 * most_objects, 50)

@@ -1,0 +1,178 @@
+"""Where a run's first weights come from."""
+
+import http.client
+import socket
+import threading
+import urllib.error
+import urllib.request
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision.models import get_model_weights
+from torchvision.models.detection import MaskRCNN
+
+from segtrain.console import log, some
+from segtrain.errors import BadFile, SegtrainError
+
+IMAGENET_REPO = "timm/resnet50.tv_in1k"  # torchvision's ResNet-50, key for key
+ANSWER_SECONDS = 5
+_CLASS_LAYERS = ("roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits.")
+_OFFLINE = "Run `segtrain download` where there is a network and copy the caches over, or set model.weights=FILE."
+
+
+@dataclass(frozen=True)
+class Start:
+    """First weights under the model's keys, and the BatchNorm that they were trained with."""
+
+    source: str
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    frozen_norm: bool = True
+    norm_eps: float = 1e-5
+    class_names: list[str] | None = None  # if it is known what its predictors stand for
+
+    @property
+    def has_heads(self) -> bool:
+        return any(key.startswith("roi_heads.") for key in self.weights)
+
+
+def settle_choice(choice: str, model_name: str) -> str:
+    """Download what `model.weights` asks for, and say what `auto` comes to. Only `auto` falls back."""
+    if choice in ("auto", "coco"):
+        try:
+            coco_file(model_name)
+            return "coco"
+        except SegtrainError:
+            if choice == "coco":
+                raise
+    if choice in ("auto", "imagenet"):
+        imagenet_file()
+        return "imagenet"
+    return choice if choice == "none" else str(Path(choice).expanduser().resolve())
+
+
+def published(choice: str, model_name: str) -> Start:
+    """The start for `coco`, `imagenet` or `none`."""
+    if choice == "coco":
+        weights = read_tensors(coco_file(model_name))
+        return Start("coco", weights, norm_eps=0.0 if model_name == "maskrcnn_resnet50_fpn" else 1e-5)
+    if choice == "imagenet":
+        return from_state_dict("imagenet", read_tensors(imagenet_file()))
+    return Start("none", frozen_norm=False)
+
+
+def from_state_dict(source: str, weights: Any) -> Start:
+    """The start for a Mask R-CNN's state dict, or a ResNet-50's."""
+    if not isinstance(weights, Mapping) or not weights or not all(isinstance(v, Tensor) for v in weights.values()):
+        raise BadFile(source, "is neither a segtrain checkpoint nor a state dict. Give one of those as model.weights.")
+    weights = {key.removeprefix("module."): value for key, value in weights.items()}
+    if "conv1.weight" in weights:
+        weights = {f"backbone.body.{key}": value for key, value in weights.items() if not key.startswith("fc.")}
+    return Start(source, weights)
+
+
+def load_start(model: MaskRCNN, start: Start, class_names: list[str]) -> None:
+    """Put `start` into a new model. Predictors for other classes are left as they are."""
+    if start.source == "none":
+        return
+    weights, own = dict(start.weights), model.state_dict()
+    logits = "roi_heads.box_predictor.cls_score.weight"
+    same_count = logits in weights and weights[logits].shape == own[logits].shape
+    if start.source == "coco" or not same_count or start.class_names not in (None, class_names):
+        weights = {key: value for key, value in weights.items() if not key.startswith(_CLASS_LAYERS)}
+    remedy = f"does not fit {type(model).__name__} as chosen by model=. Check model= and model.weights."
+    try:
+        missing, unexpected = model.load_state_dict(weights, strict=False)
+    except RuntimeError:
+        raise BadFile(start.source, f"has layers of other shapes, so it {remedy}") from None
+    needed = "" if start.has_heads else "backbone.body."
+    wrong = unexpected + [key for key in missing if key.startswith(needed) and not key.startswith(_CLASS_LAYERS)]
+    if wrong:
+        raise BadFile(start.source, f"differs in {some(wrong)}, so it {remedy}")
+
+
+def quieten_predictors(model: MaskRCNN) -> None:
+    """Start the class layers near zero. Stock's mask predictor spends its first steps undoing a loss above 3."""
+    heads = model.roi_heads
+    layers = heads.box_predictor.cls_score, heads.box_predictor.bbox_pred, heads.mask_predictor.mask_fcn_logits
+    for layer, std in zip(layers, (0.01, 0.001, 0.001)):
+        nn.init.normal_(layer.weight, std=std)
+        nn.init.zeros_(layer.bias)
+
+
+def read_tensors(path: str | Path) -> Any:
+    """The one place that opens weight files. It never runs code from them."""
+    if not Path(path).is_file():
+        raise BadFile(path, "there is no such file. Check the path.")
+    try:
+        if str(path).endswith(".safetensors"):
+            from safetensors.torch import load_file
+
+            return load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception:  # Both readers fail on a damaged file in many ways.
+        raise BadFile(
+            path, "is cut short, damaged, or holds more than tensors and plain values. Copy it again, or use another."
+        ) from None
+
+
+def coco_places(model_name: str) -> tuple[str, Path]:
+    """Where torchvision publishes the COCO weights, and where it caches them."""
+    url = get_model_weights(model_name)["COCO_V1"].url
+    return url, Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
+
+
+def coco_file(model_name: str) -> Path:
+    url, path = coco_places(model_name)
+    if path.exists():
+        return path
+    if not _answers(url, refusal_counts=False):
+        raise SegtrainError(f"The COCO weights are not in {path.parent}, and {url} cannot be reached. {_OFFLINE}")
+    log.info(f"Downloading the COCO weights to {path}")
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(60)  # torch.hub sets none, and would wait for ever on a stalled download
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.hub.download_url_to_file(url, str(path), hash_prefix=path.stem.rpartition("-")[2])
+    except (OSError, RuntimeError, http.client.HTTPException) as error:
+        raise SegtrainError(f"Downloading {url} to {path.parent} failed ({error}). {_OFFLINE}") from None
+    finally:
+        socket.setdefaulttimeout(timeout)
+    return path
+
+
+def imagenet_file() -> Path:
+    """The ImageNet backbone, in the Hugging Face cache."""
+    import huggingface_hub as hub
+
+    cached = hub.try_to_load_from_cache(IMAGENET_REPO, "model.safetensors")
+    if isinstance(cached, str):
+        return Path(cached)
+    url = hub.hf_hub_url(IMAGENET_REPO, "model.safetensors")
+    if hub.constants.HF_HUB_OFFLINE or not _answers(hub.constants.ENDPOINT, refusal_counts=True):
+        raise SegtrainError(f"The ImageNet weights are not in the cache, and {url} cannot be reached. {_OFFLINE}")
+    try:
+        return Path(hub.hf_hub_download(IMAGENET_REPO, "model.safetensors"))
+    except Exception as error:  # Its errors depend on the HTTP library of the version installed.
+        raise SegtrainError(f"Downloading {url} failed ({error}). {_OFFLINE}") from None
+
+
+def _answers(url: str, refusal_counts: bool) -> bool:
+    """Whether `url` answers within seconds. In a thread, because no timeout covers a name look-up."""
+    answered = threading.Event()
+
+    def ask() -> None:
+        try:
+            urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=ANSWER_SECONDS).close()
+        except (OSError, http.client.HTTPException) as error:
+            if not (refusal_counts and isinstance(error, urllib.error.HTTPError)):
+                return
+        answered.set()
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(ANSWER_SECONDS)
+    return answered.is_set()
