@@ -1,0 +1,61 @@
+"""Objects drawn over their picture."""
+
+import colorsys
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from segtrain import pictures
+from segtrain.structures import Instances, Size, scaled
+
+MOST_CAPTIONS = 25  # past this many objects, captions would hide the picture
+_GREY = (150, 150, 150)
+
+
+def colour(number: int) -> tuple[int, int, int]:
+    """A bright colour, far in hue from those of the numbers next to it."""
+    red, green, blue = colorsys.hsv_to_rgb((0.55 + 0.381966 * (number - 1)) % 1, 0.85 - 0.25 * (number // 8 % 2), 1)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def overlay(
+    picture: Image.Image,
+    found: Instances,
+    class_names: list[str],
+    long_side: int | None = None,
+    grid: Size | None = None,
+    scores: bool = False,
+) -> Image.Image:
+    """Tint and outline each object: by class, or one by one if there is a single class. Crowds are grey.
+
+    `grid` is the size that the masks were drawn at, if not the picture's.
+    """
+    own = picture.height, picture.width
+    size = scaled(own, long_side / max(own)) if long_side else own
+    canvas = np.array(pictures.resample(picture, size))
+    masks = [mask.resized(grid or own, size) for mask in found.masks]
+    shades = [
+        _GREY if crowd else colour(label if len(class_names) > 1 else i)
+        for i, (label, crowd) in enumerate(zip(found.labels.tolist(), found.crowd))
+    ]
+    for mask, shade in sorted(zip(masks, shades), key=lambda pair: -pair[0].pixels.size):
+        inside, region = mask.pixels.astype(bool), canvas[mask.slices]
+        around = np.pad(inside, 1)
+        region[inside] = 0.75 * region[inside] + 0.25 * np.array(shade)
+        region[inside & ~(around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:])] = shade
+
+    image = Image.fromarray(canvas)
+    if len(found) <= MOST_CAPTIONS and (scores or len(class_names) > 1):
+        pen, font = ImageDraw.Draw(image), ImageFont.load_default(max(11, max(size) // 60))
+        for mask, shade, label, score in zip(masks, shades, found.labels.tolist(), found.scores):
+            if label and mask.pixels.size:
+                words = [" ".join(class_names[label - 1].split())] * (len(class_names) > 1) + [f"{score:.2f}"] * scores
+                pen.text((mask.x + 2, mask.y + 1), " ".join(words), shade, font, stroke_width=1, stroke_fill="black")
+    return image
+
+
+def side_by_side(left: Image.Image, right: Image.Image, gap: int = 6) -> Image.Image:
+    both = Image.new("RGB", (left.width + gap + right.width, max(left.height, right.height)), "white")
+    both.paste(left)
+    both.paste(right, (left.width + gap, 0))
+    return both

@@ -1,0 +1,1 @@
+"""COCO scores and what lies behind them."""

@@ -1,0 +1,97 @@
+"""`segtrain evaluate`."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from segtrain.checkpoint import Checkpoint
+from segtrain.config import AUTO, Config
+from segtrain.console import log
+from segtrain.data.dataset import DataSet, Images, open_data
+from segtrain.data.scan import located
+from segtrain.devices import choose_device, take_over
+from segtrain.errors import SegtrainError
+from segtrain.evaluation import coco_files
+from segtrain.evaluation.exam import Exam
+from segtrain.evaluation.outcome import described, publish
+from segtrain.evaluation.scoring import limit_for, score
+from segtrain.files import output_folder
+from segtrain.prediction.detector import Detector, engine_of
+
+
+def evaluate(config: Config, given: set[str]) -> None:
+    if config.predictions and config.checkpoint:
+        raise SegtrainError("checkpoint and predictions are both set. Give one.")
+    if config.predictions:
+        _score_file(config, config.predictions)
+    else:
+        _score_model(config, given)
+
+
+def _score_file(config: Config, predictions: str) -> None:
+    annotations = config.data.annotations or config.data.val_annotations
+    if not annotations:
+        raise SegtrainError("Results need their truth. Add data.annotations=TRUTH.json.")
+    truth = coco_files.read_truth(annotations)
+    results = coco_files.read_results(predictions, truth, annotations)
+    limit = limit_for(truth) if config.model.max_detections == AUTO else config.model.max_detections
+    folder = output_folder(config.run.dir, "evaluate", [config.data.root])
+    about = f"{predictions} against {annotations} ({len(truth['images'])} images)"
+    publish(folder, truth, results, score(truth, results, limit, config.evaluate.scorer), about)
+
+
+def _score_model(config: Config, given: set[str]) -> None:
+    device = choose_device(config.device)
+    take_over(device)
+    saved = Checkpoint.load(config.checkpoint)
+    named = config.data.root or config.data.annotations
+    if not named or located(config.data).root == saved.config["data.root"]:  # the run's own, read as the run read it
+        config = config.updated(
+            {key: value for key, value in saved.config.items() if key.startswith("data.") and key not in given}
+        )
+    data = open_data(config.data)
+    for line in data.summary(with_splits=False):
+        log.info(line)
+    for line in data.problems + data.all.catalog.findings.notes:
+        log.warning(line)
+    images, which = _chosen_images(data, saved)
+    images = replace(images, intensity=saved.spec.intensity or images.intensity)
+    folder = output_folder(config.run.dir, "evaluate", [data.config.root, data.config.val_root])
+
+    exam = Exam(images, saved.spec.class_names)
+    limit = config.model.max_detections
+    if limit == AUTO:
+        own = np.isin(images.digests, saved.data["val"]).all()  # Then the run's limit gives the run's figures.
+        limit = saved.spec.max_detections if own else max(saved.spec.max_detections, limit_for(exam.truth))
+    engine = engine_of(saved, device, config.model.engine if "model.engine" in given else None)
+    answers = exam.answers(Detector(engine, config.predict, limit=limit), range(len(images)))
+    results = [entry for entries in answers.values() for entry in entries]
+    threshold = saved.score_threshold if config.predict.score_threshold == AUTO else config.predict.score_threshold
+    scored = score(exam.truth, results, limit, config.evaluate.scorer)
+    publish(
+        folder,
+        exam.truth,
+        results,
+        scored,
+        described(images, which, saved.data["train"]),
+        images,
+        threshold,
+        saved.progress,
+    )
+
+
+def _chosen_images(data: DataSet, saved: Checkpoint) -> tuple[Images, str]:
+    split, everything = data.config.split, data.all
+    name = "validation" if split == "val" else split
+    recorded = {key: np.flatnonzero(np.isin(everything.digests, saved.data[key])) for key in ("train", "val")}
+    given = everything.catalog.given_split(split)
+    if split != "test" and all(map(len, recorded.values())) and not len(everything.catalog.given_split("val")):
+        return everything.narrowed(recorded[split]), f"the {name} split that the run recorded"
+    if len(given):
+        own = split == "val" and np.array_equal(everything.digests[given], saved.data["val"])
+        return everything.narrowed(given), f"the {name} split that " + ("the run recorded" if own else "the folder has")
+    if split == "test":
+        raise SegtrainError(
+            f"{data.config.root} has no test split. Leave data.split out, or point data.root at the test images."
+        )
+    return everything, f"the whole folder, which has no {name} split"

@@ -1,0 +1,63 @@
+"""Cutting a large picture into overlapping tiles, and joining what is found in them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torchvision.ops import batched_nms
+
+from segtrain.model.engine import Detections
+from segtrain.structures import Box, Size, round_up
+
+ALIGN = 64  # the coarsest stride: tiles that start on it see the features that one pass would
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A tile reports the objects centred in its `core`. The cores share out the picture, and each has half the
+    overlap round it, so an object no larger than the overlap is whole in the tile that reports it."""
+
+    window: Box
+    core: tuple[float, float, float, float]
+
+
+def tiles(size: Size, tile_size: int | None, overlap: int) -> list[Tile]:
+    rows, columns = (_spans(side, tile_size, overlap) for side in size)
+    return [
+        Tile((x0, y0, x1, y1), (left, top, right, bottom))
+        for y0, y1, top, bottom in rows
+        for x0, x1, left, right in columns
+    ]
+
+
+def claimed(found: Detections, tile: Tile) -> tuple[Detections, Detections]:
+    """The tile's own objects, in the picture's coordinates: those well inside its core, and those on the rim.
+
+    Two tiles never agree exactly on a centre, so both report an object on the rim and `joined` keeps one.
+    """
+    found = Detections(
+        found.boxes + np.tile(np.array(tile.window[:2], np.float32), 2), found.labels, found.scores, found.grids
+    )
+    centre, slack = (found.boxes[:, :2] + found.boxes[:, 2:]) / 2, 2 + (found.boxes[:, 2:] - found.boxes[:, :2]) / 4
+    depth = np.minimum(centre - tile.core[:2], tile.core[2:] - centre)
+    inner = (depth > 2 * slack).all(1)
+    return found[inner], found[~inner & (depth > -slack / 2).all(1)]
+
+
+def joined(parts: list[tuple[Detections, Detections]]) -> Detections:
+    rim = Detections.joined([rim for _, rim in parts])
+    boxes, scores = torch.from_numpy(rim.boxes).double(), torch.from_numpy(rim.scores).double()
+    once = batched_nms(boxes, scores, torch.from_numpy(rim.labels), 0.5).numpy()
+    return Detections.joined([inner for inner, _ in parts] + [rim[once]])
+
+
+def _spans(length: int, tile_size: int | None, overlap: int) -> list[tuple[int, int, float, float]]:
+    """Start, end, and the core's start and end, of equal tiles along one side."""
+    if tile_size is None or length <= tile_size:
+        return [(0, length, -np.inf, np.inf)]
+    overlap = min(overlap, tile_size // 2)
+    longest = max((tile_size - overlap) // ALIGN, 1) * ALIGN
+    step = round_up((length - overlap) / -(-(length - overlap) // longest), ALIGN)
+    starts = list(range(0, length - overlap, step))
+    seams = [-np.inf, *(start + overlap / 2 for start in starts[1:]), np.inf]
+    return [(start, min(start + step + overlap, length), *core) for start, core in zip(starts, zip(seams, seams[1:]))]

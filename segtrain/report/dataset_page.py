@@ -1,0 +1,49 @@
+"""The page that `segtrain check` writes."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from segtrain import draw
+from segtrain.data.dataset import DataSet
+from segtrain.data.profile import Profile
+from segtrain.report import charts
+from segtrain.report.page import render
+
+GALLERY = 12
+
+
+def dataset_page(
+    data: DataSet, profile: Profile, facts: dict[str, Any], augmented: list[tuple[str, Image.Image]]
+) -> str:
+    images, histograms = data.all, {}
+    if len(profile.labels):
+        histograms = {
+            "Image size": charts.histogram(profile.image_sizes.max(1), "longer side, px", "images", log=True),
+            "Object size": charts.histogram(
+                profile.object_sides, "square root of the box's area, px", "objects", log=True
+            ),
+            "Objects per image": charts.histogram(profile.counts, "objects", "images"),
+        }
+    # From the emptiest image to the fullest.
+    spread = np.unique(np.linspace(0, len(images) - 1, min(GALLERY, len(images))).round().astype(int))
+    gallery = [
+        (
+            f"{images.name(i)}: {profile.counts[i]} objects",
+            draw.overlay(images.picture(i), images.truth(i), images.class_names, 384),
+        )
+        for i in np.argsort(profile.counts, kind="stable")[spread].tolist()
+    ]
+    galleries = {"As labelled": gallery, "As the model will see them, resized and augmented": augmented}
+    return render(
+        "dataset.html",
+        facts=facts,
+        summary=data.summary(),
+        objects=len(profile.labels),
+        most=max(profile.class_objects, default=1),
+        histograms=histograms,
+        galleries={
+            title: [(name, charts.picture(one)) for name, one in shown] for title, shown in galleries.items() if shown
+        },
+    )

@@ -1,0 +1,116 @@
+"""The page that `train` and `evaluate` write."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from segtrain import draw, rle
+from segtrain.data.dataset import Images
+from segtrain.evaluation.mistakes import Mistakes
+from segtrain.evaluation.scoring import Scored
+from segtrain.report import charts
+from segtrain.report.page import render
+from segtrain.structures import Instances, scaled
+
+PICTURES = 4  # of the worst images, and of the best
+MOST_CURVES, MOST_CONFUSED = 10, 25
+PICTURE_SIDE = 512
+CURES = {
+    "missed": "A true object with no detection. Train longer, raise the image scale if they are small, or label more like them.",
+    "spurious": "A detection on no true object. Look for objects that the labels lack, and add images of such backgrounds.",
+    "duplicate": "A second detection of an object already found. Train longer, or raise the score threshold.",
+    "wrong class": "The right outline under another name. Check that the classes confused below are labelled consistently.",
+    "poor outline": "The right class, at an IoU of 0.1 to 0.5. Raise the image scale, and check how touching objects are labelled.",
+}
+
+
+def scores_page(
+    metrics: dict[str, Any],
+    scored: Scored,
+    mistakes: Mistakes | None,
+    images: Images | None,
+    progress: dict[str, Any] | None,
+) -> str:
+    names = [category["name"] for category in scored.truth["categories"]]
+    real = [entry["category_id"] - 1 for entry in scored.truth["annotations"] if not entry["iscrowd"]]
+    objects = np.bincount(np.array(real, int), minlength=len(names))
+    commonest = [k for k in np.argsort(-objects, kind="stable").tolist() if objects[k]]
+    values: dict[str, Any] = {"charts": _training_charts(progress) if progress else {}, "galleries": {}, "confused": []}
+    if mistakes:
+        precision = np.asarray(scored.mask_scorer.eval["precision"])[..., 0, -1]
+        recall, shown = np.linspace(0, 1, 101), sorted(commonest[:MOST_CURVES])
+        curves = {names[k]: (recall, precision[0, :, k]) for k in shown}
+        title = "Precision and recall, at mask IoU 0.5"
+        if len(shown) == 1:
+            title, curves = (
+                "Precision and recall",
+                {f"mask IoU {0.5 + t / 20:.2f}": (recall, precision[t, :, shown[0]]) for t in (0, 5, 8)},
+            )
+        values["charts"] |= {
+            title: charts.lines(curves, "recall", "precision", True),
+            "Counts against truth": charts.against_truth(mistakes.true, mistakes.found),
+        }
+        involved = mistakes.confusion.sum(0) + mistakes.confusion.sum(1)
+        values["confused"] = sorted(
+            k for k in np.argsort(-involved[:-1], kind="stable")[:MOST_CONFUSED].tolist() if involved[k]
+        ) + [len(names)]
+        values["galleries"] = _galleries(scored, mistakes, images) if images else {}
+    classes = [(k + 1, names[k], int(objects[k])) for k in commonest]
+    return render(
+        "scores.html",
+        metrics=metrics,
+        mistakes=mistakes,
+        cures=CURES,
+        classes=classes,
+        names=[*names, "background"],
+        **values,
+    )
+
+
+def truth_and_prediction(scored: Scored, images: Images, i: int, threshold: float) -> tuple[Image.Image, Image.Image]:
+    """Two overlays of image `i`."""
+    number, size = sorted(images.ids).index(images.ids[i]) + 1, images.size(i)
+    names, small = [category["name"] for category in scored.truth["categories"]], scaled(size, PICTURE_SIDE / max(size))
+    picture = images.picture(i).resize(small[::-1], Image.Resampling.BILINEAR)
+
+    def drawn(entries: list[dict[str, Any]]) -> Image.Image:
+        own = [entry for entry in entries if entry["image_id"] == number and entry.get("score", 2) > threshold]
+        masks = [rle.decode(entry["segmentation"]).resized(size, small) for entry in own]
+        found = Instances.from_masks(
+            masks, [entry["category_id"] for entry in own], [entry.get("iscrowd", 0) for entry in own]
+        )
+        return draw.overlay(picture, found, names)
+
+    return drawn(scored.truth["annotations"]), drawn(scored.results)
+
+
+def _galleries(scored: Scored, mistakes: Mistakes, images: Images) -> dict[str, list[dict[str, Any]]]:
+    position = sorted(range(len(images)), key=images.ids.__getitem__)  # of each image, in the scorer's order
+    worst_first = np.lexsort((mistakes.true, mistakes.image_f1)).tolist()
+    count = min(PICTURES, (len(images) + 1) // 2)
+
+    def shown(n: int) -> dict[str, Any]:
+        pair = truth_and_prediction(scored, images, position[n], mistakes.threshold)
+        counts = {key: int(getattr(mistakes, key)[n]) for key in ("true", "found", "right")}
+        return {"name": images.name(position[n]), "pictures": list(map(charts.picture, pair)), **counts}
+
+    chosen = {"The worst images": worst_first[:count], "The best images": worst_first[count:][::-1][:count]}
+    return {title: list(map(shown, numbers)) for title, numbers in chosen.items() if numbers}
+
+
+def _training_charts(progress: dict[str, Any]) -> dict[str, str]:
+    def curves(points: list[dict[str, float]], keys: list[str]) -> dict[str, charts.Curve]:
+        return {
+            key.replace("_", " "): ([point["step"] for point in points], [point[key] for point in points])
+            for key in keys
+        }
+
+    found = {}
+    if losses := progress["losses"]:
+        found["Training losses"] = charts.lines(
+            curves(losses, [key for key in losses[0] if key != "step"]), "step", "loss"
+        )
+    if progress["scores"]:
+        found["Validation AP"] = charts.lines(curves(progress["scores"], ["mask_AP", "box_AP"]), "step", "AP")
+    return found
