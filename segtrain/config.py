@@ -170,7 +170,7 @@ TYPES: dict[str, Any] = {
 
 def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
     """{"data": {"root": x}} as {"data.root": x}."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in nested.items():
         is_section = name in SECTIONS and isinstance(value, Mapping)
         flat |= {f"{name}.{key}": inner for key, inner in value.items()} if is_section else {name: value}

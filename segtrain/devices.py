@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -19,7 +20,7 @@ def choose_device(name: str) -> torch.device:
         raise SegtrainError(f"device={name} is not valid. It takes auto, cpu, cuda or cuda:N.")
     if not torch.cuda.is_available():
         raise SegtrainError(f"device={name}, but no GPU is usable: {why_no_gpu()}. Or set device=cpu.")
-    index, count = int(number or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    index, count = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= count:
         raise SegtrainError(f"GPU {index} is wanted, but only {count} are visible. Check device and --nproc-per-node.")
     return torch.device("cuda", index)
@@ -63,7 +64,10 @@ def precision(amp: Amp, device: torch.device, auto_on_cpu: bool = False) -> torc
     return {False: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[amp]
 
 
-def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager:
+    """Compute in `dtype`. With float32, this also lifts an outer autocast."""
+    if not torch.amp.is_autocast_available(device.type):
+        return nullcontext()
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 

@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 from segtrain.console import progress
 
 LINUX = sys.platform == "linux"
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

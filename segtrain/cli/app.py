@@ -50,6 +50,9 @@ def main() -> None:
     if len(sys.argv) > 1 and sys.argv[1] in COMMANDS:
         run(sys.argv.pop(1))
         return
+    if len(sys.argv) > 1 and "=" in sys.argv[1]:  # so that `docker run IMAGE data.root=/data` trains
+        run("train")
+        return
     usage = "\n".join(f"  segtrain {name} {usage}\n      {purpose}." for name, (_, usage, purpose) in COMMANDS.items())
     asked = len(sys.argv) == 1 or sys.argv[1] in ("--help", "-h")
     if not asked:

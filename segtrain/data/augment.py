@@ -52,7 +52,7 @@ def _window(size: Size, wanted: Size, boxes: np.ndarray, random: np.random.Gener
     if len(boxes) and random.random() < AIMED_CROPS:
         box = boxes[random.integers(len(boxes))]
         corner = np.clip((box[:2] + box[2:]) // 2 - random.integers(extent), 0, whole - extent)
-    x0, y0, x1, y1 = *corner.tolist(), *(corner + extent).tolist()
+    x0, y0, x1, y1 = np.concatenate((corner, corner + extent)).tolist()
     return x0, y0, x1, y1
 
 

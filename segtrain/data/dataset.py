@@ -132,7 +132,7 @@ class DataSet:
         train, found = self.splits["train"], list(self.all.catalog.findings.notes)
         for name in ("val", "test"):
             part = self.splits[name]
-            if twins := [part.name(i) for i in np.flatnonzero(np.isin(part.digests, train.digests))]:
+            if twins := [part.name(i) for i in np.flatnonzero(np.isin(part.digests, train.digests)).tolist()]:
                 found.append(
                     f"{len(twins)} {name} images are identical to training images, which flatters scores: {some(twins)}"
                 )

@@ -101,7 +101,8 @@ def components(region: Mask) -> Iterator[Mask]:
     """The 8-connected parts of `region`."""
     if not region.pixels.size:
         return iter(())
-    return _numbered_masks(*ndimage.label(region.pixels, EIGHT_WAYS), region.x, region.y)
+    numbered, count = ndimage.label(region.pixels, EIGHT_WAYS)
+    return _numbered_masks(numbered, count, region.x, region.y)
 
 
 def union(masks: list[Mask]) -> Mask:

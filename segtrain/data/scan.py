@@ -54,7 +54,8 @@ def scan(config: DataConfig) -> Catalog:
     settings = repr({key: value for key, value in asdict(config).items() if key not in _NOT_PART_OF_A_SCAN})
     named = [path for path in (config.annotations, config.val_annotations, config.classes) if isinstance(path, str)]
     code = sorted(Path(__file__).parents[1].rglob("*.py"))  # A new version may read the same files differently.
-    stamps = [(status.st_size, status.st_ctime_ns) for status in map(os.stat, filter(os.path.exists, [*named, *code]))]
+    statuses = [path.stat() for path in [*map(Path, named), *code] if path.exists()]
+    stamps = [(status.st_size, status.st_ctime_ns) for status in statuses]
     stamp = repr((tree.stamp, val_tree and val_tree.stamp, stamps))
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).resolve()
     cache = home / "segtrain" / f"{hashlib.sha1(ascii(settings).encode()).hexdigest()}.npz"
@@ -142,7 +143,9 @@ def _read_all(listing: Listing, tree: Tree, config: DataConfig) -> Catalog:
     )
     ids = {split or "": _category_ids(known, names) for split, known in listing.category_ids.items()}
     notes += reading.notes if reading else ()
-    return _packed(Findings(listing.layout, reading and str(reading), names, ids, intensity, problems, notes), good)
+    return _packed(
+        Findings(listing.layout, str(reading) if reading else None, names, ids, intensity, problems, notes), good
+    )
 
 
 def _class_names(listing: Listing, reading: Reading | None, results: list[Inspected]) -> list[str]:

@@ -27,7 +27,7 @@ def publish(
     progress: dict[str, Any] | None = None,
 ) -> None:
     """`about` says what was scored. Mistakes are counted at `threshold`, or at the one with the best F1."""
-    metrics = scored.metrics | {"scored": about}
+    metrics: dict[str, Any] = scored.metrics | {"scored": about}
     mistakes = None
     if scored.mask_scorer:
         matches = Matches.of(scored)

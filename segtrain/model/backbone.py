@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import FrozenBatchNorm2d
@@ -34,12 +33,12 @@ def _pyramid(fpn: nn.Module, stages: list[Tensor]) -> list[Tensor]:
     levels: list[Tensor] = []
     above = None
     for x, lateral, smooth in reversed(list(zip(stages, fpn.inner_blocks, fpn.layer_blocks))):  # type: ignore
-        merged = lateral(x)
-        if above is not None:
-            with torch.autocast(x.device.type, enabled=False):  # or it would be enlarged in float32
-                merged += F.interpolate(above, scale_factor=2.0)
+        merged = lateral(x).permute(0, 2, 3, 1)
+        if above is not None:  # Broadcasting enlarges it by nearest neighbour, without a copy.
+            blocks = merged.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)) + above[:, :, None, :, None]
+            merged = blocks.flatten(3, 4).flatten(1, 2)
         above = merged
-        levels.insert(0, smooth(merged))
+        levels.insert(0, smooth(merged.permute(0, 3, 1, 2)))
     return [*levels, levels[-1][:, :, ::2, ::2]]
 
 

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 from torchvision.models.detection.roi_heads import RoIHeads
 from torchvision.ops import batched_nms
 
+from segtrain.devices import autocast
 from segtrain.model import boxes as box_ops
 
 BOX_BINS, MASK_BINS = 7, 14
@@ -18,7 +19,7 @@ def box_features(heads: RoIHeads, pooled: Tensor) -> Tensor:
 
 def class_logits(heads: RoIHeads, features: Tensor) -> Tensor:
     """[R, classes + 1], in float32 so that scores do not tie."""
-    with torch.autocast(features.device.type, enabled=False):
+    with autocast(features.device, torch.float32):
         return heads.box_predictor.cls_score(features)
 
 

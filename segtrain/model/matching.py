@@ -1,6 +1,6 @@
 """Choosing the anchors and RoIs that a step trains on, for a whole batch and with no host read."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ from segtrain.model import boxes as box_ops
 PAIRS_AT_ONCE = 2**22  # IoUs held for each image
 
 
-class Chosen(NamedTuple):
+@dataclass(frozen=True)
+class Chosen:
     """S fixed slots an image, all [B, S]. Positives come first; slots past the last sample are not `used`."""
 
     index: Tensor  # into the candidates

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import nms
 
+from segtrain.devices import autocast
 from segtrain.model import boxes as box_ops
 
 ROWS_AT_ONCE = 512
@@ -34,7 +35,7 @@ def _by_fixed_point(boxes: Tensor, real: Tensor, threshold: float) -> Tensor:
         rows = slice(first, first + ROWS_AT_ONCE)
         suppresses[:, rows, first:] = (box_ops.iou(boxes[:, rows], boxes[:, first:]) > threshold).triu_(1)
     keep, rounds = real, 16
-    with torch.autocast(boxes.device.type, enabled=False):
+    with autocast(boxes.device, torch.float32):
         while True:
             for _ in range(rounds):
                 before, keep = keep, real & (keep[:, None].to(dtype).bmm(suppresses)[:, 0] == 0)

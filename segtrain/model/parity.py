@@ -59,7 +59,7 @@ def check_engine(model: MaskRCNN, spec: ModelSpec, dtype: torch.dtype) -> None:
     device = next(model.parameters()).device
     classes = len(spec.class_names)
     batch = Batch.of([random_sample((192, 256), 6, classes, 0), random_sample((224, 160), 3, classes, 1)]).to(device)
-    with _without_tf32():
+    with without_tf32():
         ours, stock = both_steps(model, spec, batch)
         errors = {name: abs(ours.losses[name] - loss) / (abs(loss) + 0.01) for name, loss in stock.losses.items()}
         faults = [name for name, error in errors.items() if not error < 0.02]
@@ -81,7 +81,7 @@ def random_sample(size: Size, objects: int, classes: int, seed: int, largest: fl
     random = np.random.default_rng(seed)
     image, masks = random.integers(0, 128, (*size, 3), dtype=np.uint8), []
     for _ in range(objects):
-        height, width = (int(random.integers(max(3, side * largest / 4), max(4, side * largest))) for side in size)
+        height, width = (int(random.uniform(max(3, side * largest / 4), max(4, side * largest))) for side in size)
         y, x = np.ogrid[0.5 - height / 2 : height / 2, 0.5 - width / 2 : width / 2]
         corner = int(random.integers(size[1] - width + 1)), int(random.integers(size[0] - height + 1))
         masks.append(Mask.tight((2 * x / width) ** 2 + (2 * y / height) ** 2 <= 1, *corner))
@@ -112,6 +112,6 @@ def _aligned_targets(masks: Tensor, boxes: Tensor, matched: Tensor, grid: int) -
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
+def without_tf32() -> Iterator[None]:
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
         yield

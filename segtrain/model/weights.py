@@ -147,12 +147,13 @@ def coco_file(model_name: str) -> Path:
 def imagenet_file() -> Path:
     """The ImageNet backbone, in the Hugging Face cache."""
     import huggingface_hub as hub
+    from huggingface_hub import constants
 
     cached = hub.try_to_load_from_cache(IMAGENET_REPO, "model.safetensors")
     if isinstance(cached, str):
         return Path(cached)
     url = hub.hf_hub_url(IMAGENET_REPO, "model.safetensors")
-    if hub.constants.HF_HUB_OFFLINE or not _answers(hub.constants.ENDPOINT, refusal_counts=True):
+    if constants.HF_HUB_OFFLINE or not _answers(constants.ENDPOINT, refusal_counts=True):
         raise SegtrainError(f"The ImageNet weights are not in the cache, and {url} cannot be reached. {_OFFLINE}")
     try:
         return Path(hub.hf_hub_download(IMAGENET_REPO, "model.safetensors"))

@@ -9,7 +9,8 @@ from segtrain.model.engine import Detections
 
 def averaged(found: Detections, mirrored: Detections, width: int) -> Detections:
     """Pairs that fit each other best are averaged. An object seen in one view only keeps half its score."""
-    boxes = mirrored.boxes[:, [2, 1, 0, 3]] * np.float32([-1, 1, -1, 1]) + np.float32([width, 0, width, 0])
+    boxes = mirrored.boxes[:, [2, 1, 0, 3]]
+    boxes[:, ::2] = width - boxes[:, ::2]
     other = Detections(boxes, mirrored.labels, mirrored.scores, mirrored.grids[..., ::-1])
     overlap = box_iou(torch.from_numpy(found.boxes), torch.from_numpy(boxes)).numpy() * (
         found.labels[:, None] == other.labels

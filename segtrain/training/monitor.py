@@ -1,6 +1,7 @@
 """Showing a run as it goes: the progress bar, log lines and TensorBoard."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,7 +93,7 @@ class Monitor:
         self.bar.set_description_str(status)
         log.info(f"{done:4.0%}  {status}", extra={"drawn_as_bar": True})
 
-    def scalars(self, values: dict[str, float | None]) -> None:
+    def scalars(self, values: Mapping[str, float | None]) -> None:
         for tag, value in values.items():
             if self.board and value is not None:
                 self.board.add_scalar(tag, value, self.progress.steps)

@@ -85,6 +85,8 @@ def find(tree: Tree, mask_folder: str | None) -> Listing | None:
     ]
     rests = [match.rest for matches in pairs.values() for match in matches if match.rest is not None]
     named = bool(rests) and _name_classes(rests)
+    if not named and all(len(matches) == 1 for matches in pairs.values()):  # as in `a/image.png` and `a/mask.png`
+        pairs, rests = {picture: [Match(matches[0].name)] for picture, matches in pairs.items()}, []
     if rests:
         listing.mask_kind = "binary"
         listing.layout = "images and several masks to each" + (", with classes from their names" if named else "")

@@ -1,0 +1,203 @@
+"""The fast engine against stock torchvision."""
+
+import copy
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torchvision.ops import box_iou, nms
+
+from segtrain import SegtrainError
+from segtrain.batch import Batch
+from segtrain.devices import autocast
+from segtrain.model import boxes, parity, rpn
+from segtrain.model.build import new_model
+from segtrain.model.fast import FastEngine
+from segtrain.model.matching import choose
+from segtrain.model.nms import survivors
+from segtrain.model.parity import random_sample
+from segtrain.model.stock import StockEngine
+from segtrain.structures import Instances, Mask
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def with_crowd(sample):
+    region = Mask(0, 0, np.ones((sample.grid[0], sample.grid[1] // 2), np.uint8))
+    truth = sample.truth
+    return replace(sample, truth=Instances.from_masks([*truth.masks, region], [*truth.labels, 0], [*truth.crowd, True]))
+
+
+BATCHES = {
+    "mixed sizes": lambda: [random_sample((96, 130), 5, 3, 0), random_sample((150, 70), 2, 3, 1, largest=1.0)],
+    "one empty": lambda: [random_sample((64, 64), 3, 3, 0), random_sample((64, 80), 0, 3, 1)],
+    "all empty": lambda: [random_sample((64, 64), 0, 3, 0)],
+    "300 objects": lambda: [random_sample((128, 128), 300, 3, 0, largest=0.1), random_sample((64, 64), 1, 3, 1)],
+    "crowd": lambda: [with_crowd(random_sample((96, 96), 3, 3, 0)), random_sample((64, 64), 1, 3, 1)],
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("case", "like_gpu"), [*((case, False) for case in BATCHES), ("mixed sizes", True)])
+def test_losses_and_every_gradient_are_stocks(pretrained, case, like_gpu, device, monkeypatch):
+    monkeypatch.setattr("segtrain.model.matching.PAIRS_AT_ONCE", 2**18)  # so that 300 objects take several chunks
+    model, spec = pretrained
+    batch = Batch.of(BATCHES[case]()).to(device)
+    with parity.without_tf32():
+        ours, stock = parity.both_steps(
+            copy.deepcopy(model).to(device), spec, batch, like_gpu=like_gpu or device == "cuda"
+        )
+    assert ours.losses == pytest.approx(stock.losses, rel=1e-4, abs=1e-6)
+    assert ours.gradients.keys() == stock.gradients.keys()
+    for name, wanted in stock.gradients.items():
+        assert (ours.gradients[name] - wanted).norm() <= 2e-3 * wanted.norm() + 1e-7, name
+
+
+def test_live_batch_norm_is_stocks_too(pretrained):
+    spec = replace(pretrained[1], frozen_norm=False, trainable_layers=5)
+    ours, stock = parity.both_steps(new_model(spec), spec, Batch.of(BATCHES["mixed sizes"]()))
+    assert ours.losses == pytest.approx(stock.losses, rel=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("like_gpu", [False, True])
+def test_inference_is_stocks(pretrained, like_gpu, device):
+    (model, spec), samples = pretrained, BATCHES["mixed sizes"]()
+    stock = copy.deepcopy(model).to(device).eval()
+    stock.transform.rule = type(spec.resize)()
+    stock.transform.postprocess = lambda found, *_: found
+    with torch.no_grad(), parity.without_tf32():
+        wanted = stock([torch.from_numpy(sample.image).permute(2, 0, 1).to(device) / 255 for sample in samples])
+        engines = FastEngine(copy.deepcopy(stock), spec, like_gpu).eval(), StockEngine(stock, spec)
+        for engine in engines:
+            for found, other in zip(engine.detect(Batch.of(samples).to(device)), wanted):
+                assert found.labels.tolist() == other["labels"].tolist()
+                assert len(found) == spec.max_detections
+                np.testing.assert_allclose(found.boxes, other["boxes"].cpu(), atol=0.01)
+                np.testing.assert_allclose(found.scores, other["scores"].cpu(), atol=1e-4)
+                np.testing.assert_allclose(found.grids, other["masks"][:, 0].cpu(), atol=2e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_check_at_the_start_passes_and_can_fail(pretrained, device, monkeypatch):
+    model, spec = copy.deepcopy(pretrained[0]).to(device), pretrained[1]
+    parity.check_engine(model, spec, torch.bfloat16)
+    monkeypatch.setattr(boxes, "encode", lambda truth, reference, weights: truth - reference)
+    with pytest.raises(SegtrainError, match=r"loss_box_reg.*model\.engine=torchvision"):
+        parity.check_engine(model, spec, torch.float32)
+
+
+def test_batched_nms_is_greedy_nms_even_on_long_chains():
+    corners = torch.rand(6, 700, 2, generator=torch.Generator().manual_seed(0)) * 60
+    corners[0] = torch.arange(700)[:, None] * torch.tensor([2.0, 0])  # each box suppresses only the next
+    listed, real = torch.cat((corners, corners + 15), -1), corners[..., 1] < 55
+    for kept, own, usable in zip(survivors(listed, real, 0.7, batched=True), listed, real):
+        index = usable.nonzero()[:, 0]
+        assert kept.nonzero()[:, 0].tolist() == index[nms(own[index], -index.float(), 0.7)].tolist()
+
+
+def test_samples_are_random_and_never_padding_or_crowd(pretrained):
+    region, batch = pretrained[0].rpn, Batch.of(BATCHES["crowd"]())
+    anchors = rpn.anchors(region.anchor_generator, ((24, 24), (12, 12), (6, 6), (3, 3), (2, 2)), torch.device("cpu"))
+    first, second = (
+        choose(anchors[None], None, batch, region.proposal_matcher, region.fg_bg_sampler, True) for _ in "12"
+    )
+    assert not torch.equal(first.index, second.index)
+    assert first.used.all()
+    assert (batch.labels.gather(1, first.truth)[first.positive] > 0).all()
+    negatives = anchors[first.index[0][~first.positive[0]]].clamp(0, 96)
+    assert ((negatives[:, 0] + negatives[:, 2]) / 2 >= 44).all()
+    assert (box_iou(anchors[first.index[0][~first.positive[0]]], batch.boxes[0]) < 0.3).all()
+
+
+class Watch(TorchDispatchMode):
+    """Counts operators, and those that a GPU would have to stop and wait for."""
+
+    READS = (
+        "_local_scalar_dense",
+        "nonzero",
+        "masked_select",
+        "unique",
+        "nms",
+        "equal",
+        "repeat_interleave",
+        "is_nonzero",
+    )
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.reads, self.box_types = Counter(), 0, set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        self.calls[name] += 1
+        by_mask = name.startswith("index") and any(
+            getattr(a, "dtype", None) == torch.bool for a in tree_leaves(args[1:2])
+        )
+        self.reads += name.startswith(self.READS) or by_mask
+        if name in ("minimum", "maximum", "exp", "log"):
+            self.box_types.add(args[0].dtype)
+        return func(*args, **(kwargs or {}))
+
+
+def watched_step(engine, images, dtype=torch.float32):
+    batch = Batch.of([with_crowd(random_sample((64, 64), 2, 3, 0))] * images)
+    engine.zero_grad()
+    with Watch() as watch:
+        with autocast(engine.device, dtype):
+            losses = engine(batch)
+        sum(losses.values()).backward()
+    assert {loss.dtype for loss in losses.values()} == {torch.float32}
+    return watch
+
+
+def test_a_gpus_path_reads_little_and_does_not_grow_with_the_batch(pretrained):
+    engine = FastEngine(copy.deepcopy(pretrained[0]), replace(pretrained[1], mask_rois=1), like_gpu=True).train()
+    watched_step(engine, 1)  # fills the caches
+    two, eight = watched_step(engine, 2), watched_step(engine, 8)
+    assert 0 < eight.reads <= 6
+    assert eight.calls == two.calls
+
+
+@pytest.mark.parametrize("kind", [FastEngine, StockEngine])
+def test_boxes_stay_float32_under_amp(pretrained, kind):
+    engine = kind(copy.deepcopy(pretrained[0]), pretrained[1]).train()
+    assert watched_step(engine, 1, torch.bfloat16).box_types - {torch.int64} == {torch.float32}
+
+
+class Elsewhere(TorchDispatchMode):
+    """Runs on meta tensors, answering host reads itself, and fails if an operator mixes devices."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        if name == "_local_scalar_dense" and args[0].is_meta:
+            return False if args[0].dtype == torch.bool else 3
+        devices = {one.device.type for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor) and one.ndim}
+        assert len(devices) <= 1, func
+        if name == "nonzero":
+            return args[0].new_empty(5, args[0].ndim, dtype=torch.int64)
+        if name == "nms":
+            return args[0].new_empty(3, dtype=torch.int64)
+        if name == "_to_copy" and args[0].is_meta and str((kwargs or {}).get("device")) == "cpu":
+            return torch.zeros(args[0].shape, dtype=args[0].dtype)
+        return func(*args, **(kwargs or {}))
+
+
+def test_no_tensor_is_made_on_the_wrong_device(pretrained):
+    engine = FastEngine(copy.deepcopy(pretrained[0]).to("meta"), pretrained[1])
+    batch = Batch.of(BATCHES["crowd"]()).to("meta")
+    with Elsewhere():
+        losses = engine.train()(batch)
+        sum(losses.values()).backward()
+        assert len(engine.eval().detect(batch)) == 2
+    assert all(weight.grad.is_meta for weight in engine.parameters() if weight.requires_grad)
+
+
+def test_a_diverged_model_gives_a_bad_loss_and_no_crash(pretrained):
+    model = copy.deepcopy(pretrained[0])
+    torch.nn.init.constant_(model.rpn.head.bbox_pred.weight, torch.nan)
+    assert not sum(FastEngine(model, pretrained[1]).train()(Batch.of(BATCHES["one empty"]())).values()).isfinite()

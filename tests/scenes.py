@@ -1,0 +1,129 @@
+"""Small labelled pictures whose right answer is known, and ways to run segtrain on them."""
+
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from segtrain.config import configure
+from segtrain.training.command import train
+
+REPO = Path(__file__).parents[1]
+SHARED = REPO.parent / "shared"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the real data sets are not beside this checkout")
+NAMES = ["bolt", "écrou", "washer"]
+CELL = 24
+# The least that still exercises every part of a step.
+TINY = {
+    "device": "cpu",
+    "model.weights": "imagenet",
+    "model.trainable_layers": 0,
+    "model.box_rois": 16,
+    "model.proposals": 50,
+    "model.test_proposals": 10,
+    "model.mask_rois": 2,
+    "data.image_size": 64,
+    "train.batch_size": 2,
+    "train.max_steps": 4,
+    "train.log_every_steps": 1,
+}
+
+
+@dataclass
+class Scene:
+    name: str
+    image: np.ndarray
+    boxes: list  # of rectangles
+    labels: list
+
+    @property
+    def ids(self):
+        ids = np.zeros(self.image.shape[:2], np.uint8)
+        for number, (x0, y0, x1, y1) in enumerate(self.boxes, 1):
+            ids[y0:y1, x0:x1] = number
+        return ids
+
+    @property
+    def binary(self):
+        return (self.ids > 0).astype(np.uint8) * 255
+
+    @property
+    def classes(self):
+        return np.array([0, *self.labels], np.uint8)[self.ids]
+
+    def polygon(self, i):
+        x0, y0, x1, y1 = self.boxes[i]
+        return [x0, y0, x1, y0, x1, y1, x0, y1]
+
+
+def scenes(seed=0, count=6):
+    """Bright rectangles that never touch, coloured by class. Each picture has a size of its own."""
+    random, made = np.random.default_rng(seed), []
+    for n in range(count):
+        image = random.integers(0, 40, (3 * CELL + n, 4 * CELL + 2 * n, 3), np.uint8)
+        scene = Scene(f"shot{n + 1}", image, [], [])
+        for k, cell in enumerate(random.permutation(12)[: 4 + n % 4]):
+            x, y = (CELL * np.array([cell % 4, cell // 4]) + random.integers(2, 5, 2)).tolist()
+            width, height = random.integers(12, 19, 2).tolist()
+            scene.boxes.append((x, y, x + width, y + height))
+            scene.labels.append((k + n) % 3 + 1)
+            image[y : y + height, x : x + width] = np.roll([250, 130, 130], scene.labels[-1])
+        made.append(scene)
+    return made
+
+
+def save(path, array, palette=None, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image = Image.fromarray(np.ascontiguousarray(array))
+    if palette is not None:
+        image.putpalette(np.ravel(palette).tolist())
+    image.save(path, **options)
+
+
+def write(root, made, image="images/{}.png", mask="masks/{}.png", values=lambda scene: scene.binary, **options):
+    for scene in made:
+        save(root / image.format(scene.name), scene.image)
+        save(root / mask.format(scene.name), values(scene), **options)
+    return root
+
+
+def assert_reads(dataset, made, names=None, slack=0):
+    """`dataset` holds just these scenes' objects, and with `names`, under those class names."""
+    by_size = {scene.image.shape[:2]: scene for scene in made}
+    assert len(dataset) == len(made)
+    for image, target in dataset:
+        scene = by_size.pop(tuple(image.shape[1:]))
+        assert len(target["boxes"]) == len(scene.boxes)
+        for box, label in zip(scene.boxes, scene.labels):
+            distance = np.abs(target["boxes"].numpy() - box).max(1)
+            i = distance.argmin()
+            assert distance[i] <= slack
+            assert dataset.class_names[target["labels"][i] - 1] == (names[label - 1] if names else "object")
+            assert image[:, target["masks"][i].bool()].mean() > 0.4
+            if not slack:
+                assert target["masks"][i].sum() == (box[2] - box[0]) * (box[3] - box[1])
+
+
+def call(command, **settings):
+    """Run a command in this process. In keys, `__` stands for the dot."""
+    settings = {key.replace("__", "."): value for key, value in settings.items()}
+    command(configure(settings), set(settings))
+
+
+def train_tiny(root, folder, **settings):
+    call(train, **{**TINY, "data.root": root, "run.dir": folder, **settings})
+    return folder
+
+
+def arguments(settings):
+    return [f"{key}={'null' if value is None else value}" for key, value in settings.items()]
+
+
+def shell(*words, cwd=REPO, **options):
+    return subprocess.run(
+        [sys.executable, *map(str, words)], cwd=cwd, capture_output=True, text=True, timeout=600, **options
+    )
