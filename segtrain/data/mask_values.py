@@ -33,7 +33,9 @@ class Reading:
         meaning = {
             "binary": "binary: each 8-connected region is an object, so objects that touch are merged",
             "instances": "instance ids: each value is one object",
-            "classes": "classes: each 8-connected region of a value is an object, so those of one class that touch are merged",
+            "classes": (
+                "classes: each 8-connected region of a value is an object, so those of one class that touch are merged"
+            ),
         }[self.kind]
         void = "" if self.void is None else f", and {spelled(self.void)} is void"
         return f"Masks are {meaning}. Why: {self.reason}. The background is {spelled(self.background)}{void}."
@@ -78,7 +80,8 @@ def decide(found: Survey, config: DataConfig, label_map: LabelMap | None, layout
         return reading
     if len(values) > _MOST_CLASSES:
         raise SegtrainError(
-            f"The masks hold {len(values):,} values, and {_MOST_CLASSES:,} classes is the limit. If each is an object, set data.masks=instances."
+            f"The masks hold {len(values):,} values, and {_MOST_CLASSES:,} classes is the limit. "
+            "If each is an object, set data.masks=instances."
         )
     names = label_map.names_for(values, _palette(found)) if label_map else {value: spelled(value) for value in values}
     return replace(reading, names=names)

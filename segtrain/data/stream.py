@@ -67,7 +67,7 @@ class SampleStream:
 
 
 def repeat_factors(profile: Profile, threshold: float) -> np.ndarray:
-    """How often an epoch shows each image: sqrt(threshold / share of images), for its rarest class, and at least once."""
+    """How often an epoch shows each image: sqrt(threshold / its rarest class's share of images), and at least once."""
     share = profile.class_images / len(profile.image_sizes)
     factors = np.ones(len(profile.image_sizes))
     np.maximum.at(factors, profile.owners, np.sqrt(threshold / share[profile.labels - 1]))

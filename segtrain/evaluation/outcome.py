@@ -63,7 +63,8 @@ def publish(
         )
     if mistakes:
         log.info(
-            f"Scores over {mistakes.threshold:.2f} give precision {score(mistakes.precision)} and recall {score(mistakes.recall)}."
+            f"Scores over {mistakes.threshold:.2f} give precision {score(mistakes.precision)} and recall "
+            f"{score(mistakes.recall)}."
         )
     log.info(f"Report: {folder / 'report.html'}")
 

@@ -55,5 +55,5 @@ def best_boxes(
     # In float64, because batched_nms keeps groups apart by moving their boxes far from the origin.
     keep = keep[batched_nms(boxes[keep].double(), score[keep].double(), groups[keep], heads.nms_thresh)]
     owner = image[keep, None] == torch.arange(len(real), device=real.device)
-    keep = keep[(owner.cumsum(0) * owner).sum(1) <= heads.detections_per_img]
+    keep = keep[((owner.cumsum(0) * owner).sum(1) <= heads.detections_per_img).nonzero()[:, 0]]
     return image[keep], boxes[keep], label[keep], score[keep]

@@ -84,7 +84,8 @@ def predict(config: Config, given: set[str]) -> None:
     )
     if full:
         log.warning(
-            f"These images reached the limit on detections, so their counts are too low. Raise model.max_detections: {some(full, 50)}"
+            "These images reached the limit on detections, so their counts are too low. "
+            f"Raise model.max_detections: {some(full, 50)}"
         )
     if faults:
         raise SegtrainError(

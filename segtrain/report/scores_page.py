@@ -17,11 +17,20 @@ PICTURES = 4  # of the worst images, and of the best
 MOST_CURVES, MOST_CONFUSED = 10, 25
 PICTURE_SIDE = 512
 CURES = {
-    "missed": "A true object with no detection. Train longer, raise the image scale if they are small, or label more like them.",
-    "spurious": "A detection on no true object. Look for objects that the labels lack, and add images of such backgrounds.",
+    "missed": (
+        "A true object with no detection. Train longer, raise the image scale if they are small, "
+        "or label more like them."
+    ),
+    "spurious": (
+        "A detection on no true object. Look for objects that the labels lack, and add images of such backgrounds."
+    ),
     "duplicate": "A second detection of an object already found. Train longer, or raise the score threshold.",
-    "wrong class": "The right outline under another name. Check that the classes confused below are labelled consistently.",
-    "poor outline": "The right class, at an IoU of 0.1 to 0.5. Raise the image scale, and check how touching objects are labelled.",
+    "wrong class": (
+        "The right outline under another name. Check that the classes confused below are labelled consistently."
+    ),
+    "poor outline": (
+        "The right class, at an IoU of 0.1 to 0.5. Raise the image scale, and check how touching objects are labelled."
+    ),
 }
 
 

@@ -34,5 +34,6 @@ def thin_object_warnings(images: Images) -> list[str]:
     thin = [f"{name} {value:.2f}" for name, value in ceilings.items() if value < GOOD_ENOUGH]
     advice = "Labelling long objects in shorter pieces raises it."
     return [
-        f"Some objects are too thin for 28 x 28 masks. A perfect model would reach a mean IoU of: {', '.join(thin)}. {advice}"
+        "Some objects are too thin for 28 x 28 masks. A perfect model would reach a mean IoU of: "
+        f"{', '.join(thin)}. {advice}"
     ] * bool(thin)

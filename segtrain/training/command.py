@@ -52,7 +52,8 @@ def train(config: Config, given: set[str]) -> None:
         saved = world.from_leader(lambda: Checkpoint.load(folder.last) if folder.last.exists() else None)
         if world.from_leader(lambda: _is_finished(folder, config, saved)):
             log.info(
-                f"The run in {folder.path} is finished; there is nothing to do. To train it on, add a larger train.max_steps or train.max_minutes."
+                f"The run in {folder.path} is finished; there is nothing to do. To train it on, "
+                "add a larger train.max_steps or train.max_minutes."
             )
             return
         data = world.from_leader(lambda: _checked_data(config, folder, resuming))
@@ -189,7 +190,8 @@ def _fit(run: Trainee, stop_signal: Callable[[], int]) -> None:
         )
         if passes > config.train.accumulate:
             log.info(
-                f"{share} images do not fit in a GPU's memory at once, so each step takes {passes} passes. The batch size stays {config.train.batch_size}."
+                f"{share} images do not fit in a GPU's memory at once, so each step takes {passes} passes. "
+                f"The batch size stays {config.train.batch_size}."
             )
 
     workers = config.train.workers

@@ -69,7 +69,8 @@ class Monitor:
                     else "gradient"
                 )
                 log.warning(
-                    f"Step {record.number} was skipped: its {cause} is not finite. Images: {some([n for _, names in shared for n in names[i]], 64)}"
+                    f"Step {record.number} was skipped: its {cause} is not finite. Images: "
+                    f"{some([n for _, names in shared for n in names[i]], 64)}"
                 )
 
         seconds = max(progress.seconds - self.logged[1], 1e-9)

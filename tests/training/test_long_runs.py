@@ -92,7 +92,10 @@ def started(*words):
 
 def test_ctrl_c_saves_and_leaves_no_worker_with_few_open_files(labelled, tmp_path):
     settings = TINY | {"data.root": labelled, "run.dir": tmp_path, "train.max_steps": 9999, "train.workers": 16}
-    limited = "import resource, runpy; resource.setrlimit(resource.RLIMIT_NOFILE, (80, 80)); runpy.run_path('train.py', run_name='__main__')"
+    limited = (
+        "import resource, runpy; resource.setrlimit(resource.RLIMIT_NOFILE, (80, 80)); "
+        "runpy.run_path('train.py', run_name='__main__')"
+    )
     process = started("-c", limited, *arguments(settings))
     os.killpg(process.pid, signal.SIGINT)
     output = process.communicate(timeout=120)[0]

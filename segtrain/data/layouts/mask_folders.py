@@ -95,7 +95,8 @@ def find(tree: Tree, mask_folder: str | None) -> Listing | None:
         matches, labels = pairs.get(picture, []), None
         if len(whole := [paths[match.name] for match in matches if match.rest is None]) > 1 and not rests:
             raise SegtrainError(
-                f"{whole[0]} and {whole[1]} are both masks of {picture}. Name the folder to use with data.mask_folder, or remove one."
+                f"{whole[0]} and {whole[1]} are both masks of {picture}. "
+                "Name the folder to use with data.mask_folder, or remove one."
             )
         if matches and rests:
             files = [(paths[match.name], *_meaning(match, named, len(matches))) for match in matches]
