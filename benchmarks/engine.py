@@ -182,7 +182,12 @@ def main() -> None:
             )
     for size in ((480, 640), (3000, 4000)):
         stock, fast = side_by_side([inference(side, size) for side in sides], 2)
-        row(f"Inference to RLE, {size[1]} x {size[0]}", f"{stock:.2f} s", f"{fast:.2f} s", f"{stock / fast:.2f}x")
+        row(
+            f"Inference to RLE, {size[1]} x {size[0]}" + ", segtrain under AMP" * GPU,
+            f"{stock:.2f} s",
+            f"{fast:.2f} s",
+            f"{stock / fast:.2f}x",
+        )
     for name, (theirs, own) in memory.items():
         row(
             name,

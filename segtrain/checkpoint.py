@@ -26,7 +26,7 @@ class Checkpoint:
     score_threshold: float
     mask_ap: float | None  # of the latest validation
     config: dict[str, Any]  # the run's settings, by dotted key
-    data: dict[str, Any]  # fingerprint, category_ids, and the digests of the train and val images
+    data: dict[str, Any]  # fingerprint, category_ids, an example, and the digests of the train and val images
     progress: dict[str, Any]  # counters and curves
     training: dict[str, Any] | None = None  # what resuming needs; in last.pt only
 

@@ -5,10 +5,10 @@ A setting whose default is "auto" holds that word, whatever its type, until the 
 
 import difflib
 import math
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from functools import cache
-from os import PathLike, fspath
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -16,6 +16,8 @@ from segtrain.errors import SegtrainError
 from segtrain.files import bundled, read_yaml
 
 AUTO: Any = "auto"
+DATA_PATHS = "data.root", "data.val_root", "data.annotations", "data.val_annotations", "data.classes"
+SIZE_KEYS = "data.scale", "data.image_size", "data.short_side"
 
 
 @dataclass(frozen=True)
@@ -194,6 +196,15 @@ def configure(settings: Mapping[str, Any]) -> Config:
     return Config(**values, **sections)
 
 
+def relocated(settings: Mapping[str, Any], root: str) -> dict[str, Any]:
+    """`settings` after their data.root, with all that lay inside it, has moved to `root`."""
+    old = settings["data.root"] + os.sep
+    inside = {key: path for key in DATA_PATHS if isinstance(path := settings[key], str) and path.startswith(old)}
+    return {**settings, "data.root": root} | {
+        key: os.path.join(root, path.removeprefix(old)) for key, path in inside.items()
+    }
+
+
 def require_known(key: str) -> None:
     if key not in TYPES:
         near = difflib.get_close_matches(key, TYPES, 1) or [known for known in TYPES if known.endswith(f".{key}")]
@@ -208,8 +219,8 @@ def is_text(key: str) -> bool:
 
 def _checked(key: str, value: Any) -> Any:
     require_known(key)
-    if isinstance(value, PathLike):
-        value = fspath(value)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     elif isinstance(value, tuple):
         value = list(value)
     kinds = _alternatives(TYPES[key])

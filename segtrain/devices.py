@@ -20,6 +20,8 @@ def choose_device(name: str) -> torch.device:
         raise SegtrainError(f"device={name} is not valid. It takes auto, cpu, cuda or cuda:N.")
     if not torch.cuda.is_available():
         raise SegtrainError(f"device={name}, but no GPU is usable: {why_no_gpu()}. Or set device=cpu.")
+    if number and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
+        raise SegtrainError(f"device={name} would put every process on one GPU. Choose GPUs with CUDA_VISIBLE_DEVICES.")
     index, count = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= count:
         raise SegtrainError(f"GPU {index} is wanted, but only {count} are visible. Check device and --nproc-per-node.")
@@ -46,7 +48,14 @@ def take_over(device: torch.device) -> None:
         torch.set_num_threads(min(torch.get_num_threads(), cores_per_process()))
     keep_freed_memory()
     if device.type == "cuda":
-        torch.cuda.set_device(device)
+        try:
+            torch.cuda.set_device(device)
+            torch.ones(1, device=device).item()
+        except RuntimeError as error:
+            raise SegtrainError(
+                f"{device} cannot be used ({str(error).splitlines()[0]}). It may be full (see nvidia-smi), "
+                f"or too old for a PyTorch built for CUDA {torch.version.cuda}."
+            ) from None
 
 
 def has_native_bf16(device: torch.device) -> bool:
@@ -68,7 +77,8 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
     """Compute in `dtype`. With float32, this also lifts an outer autocast."""
     if not torch.amp.is_autocast_available(device.type):
         return nullcontext()
-    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+    # With the cache, torch 2.9 reuses a cast made under no_grad, and that weight gets no gradient.
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
 
 def describe(device: torch.device) -> str:

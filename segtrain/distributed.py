@@ -44,10 +44,10 @@ class World:
 
     def together(self, job: Callable[[], Value]) -> Value:
         """Run `job` on every rank. If it fails on one, all raise its error, so none is left waiting."""
-        failure = None
+        failure: Exception | None = None
         try:
             value = job()
-        except SegtrainError as error:
+        except (SegtrainError, OSError) as error:
             failure = error
         for reported in self.gather(failure):
             if reported:

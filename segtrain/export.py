@@ -133,7 +133,7 @@ def _description(saved: Checkpoint) -> dict[str, Any]:
 def _example(saved: Checkpoint) -> Tensor:
     """A picture to trace and check with: one of the run's own if it is still there, so that it holds objects."""
     try:
-        picture = pictures.read(saved.data["example"], saved.spec.intensity)
+        picture = pictures.read(Path(saved.config["data.root"], saved.data["example"]["path"]), saved.spec.intensity)
         picture.thumbnail((768, 768))
         pixels = np.array(picture)
     except BadFile:

@@ -42,6 +42,7 @@ def keep_freed_memory() -> None:
 def follow_parent(_worker: int = 0) -> None:
     """In a worker process: leave Ctrl-C to the parent, and die with it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if LINUX:
         parent_death_signal = 1
         ctypes.CDLL(None).prctl(parent_death_signal, signal.SIGKILL)

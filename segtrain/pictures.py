@@ -1,5 +1,6 @@
 """Decoding picture files, and bringing their values to 8-bit RGB."""
 
+import hashlib
 import logging
 import warnings
 from pathlib import Path
@@ -43,6 +44,12 @@ class Decoded(NamedTuple):
     @property
     def size(self) -> Size:
         return self.values.shape[:2]
+
+    def digest(self) -> int:
+        """Of the pixels, so that a copy under another name or format is known."""
+        digest = hashlib.sha1(np.ascontiguousarray(self.values).data)
+        digest.update(repr(self.size).encode())
+        return int.from_bytes(digest.digest()[:8], "little", signed=True)
 
 
 def decode(path: str | Path, keep_palette: bool = False) -> Decoded:

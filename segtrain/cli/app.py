@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -66,6 +67,9 @@ def run(command: str) -> None:
         print(_help(command))
         return
     show_log()
+    signal.signal(
+        signal.SIGTERM, lambda number, _frame: sys.exit(128 + number)
+    )  # Docker's first process has no default.
     logging.raiseExceptions = False  # A full disk is reported once, by the checkpoint that it stops.
     threading.excepthook = lambda fault: (
         None if issubclass(fault.exc_type, OSError) else threading.__excepthook__(fault)
@@ -91,6 +95,10 @@ def _one_message() -> Iterator[None]:
     except OSError as error:
         remedy = "Check the disk's free space, the path and its permissions."
         _fail(f"{error.filename or 'A file'} cannot be used: {error.strerror or error}. {remedy}")
+    except (MemoryError, RuntimeError) as error:
+        if not type(error).__name__.endswith("MemoryError"):  # by name, since torch is not imported here
+            raise
+        _fail("Memory ran out. Free the device of other programs, or lower predict.tile_size or data.image_size.")
 
 
 @_one_message()  # Here too, or Hydra would add its own lines to the message.

@@ -1,10 +1,7 @@
 """Reading one picture and its labels in full, to find what is wrong before training does."""
 
-import hashlib
 from collections import Counter
 from typing import NamedTuple
-
-import numpy as np
 
 from segtrain import pictures
 from segtrain.config import AUTO
@@ -19,7 +16,7 @@ SPECK_AREA = 10  # pixels; what lossy compression leaves beside an edge
 
 class Inspected(NamedTuple):
     size: Size
-    digest: int  # of the pixels, so that a copy under another name or format is known
+    digest: int
     value_range: pictures.Range | None
     class_names: list[str | None]
     objects: Packed
@@ -54,11 +51,9 @@ def inspect(record: Record, reading: Reading, min_area: int, labels_ignore_exif:
             events["small"] += 1
         else:
             kept.append(one._replace(mask=mask))
-    digest = hashlib.sha1(np.ascontiguousarray(picture.values).data)
-    digest.update(repr(picture.size).encode())
     return Inspected(
         picture.size,
-        int.from_bytes(digest.digest()[:8], "little", signed=True),
+        picture.digest(),
         pictures.value_range(picture.values),
         [one.class_name for one in kept],
         Packed.of([one.mask for one in kept], [one.crowd for one in kept]),

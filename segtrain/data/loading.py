@@ -75,6 +75,12 @@ def loading(steps: StepBatches, first_step: int, workers: int, pin: bool) -> Ite
     batches = iter(loader)
     try:
         yield batches
+    except RuntimeError as error:
+        if "DataLoader worker" not in str(error):
+            raise
+        raise SegtrainError(
+            f"{str(error).strip()} The host may be short of memory: resume with fewer train.workers."
+        ) from None
     finally:
         batches._shutdown_workers()  # type: ignore[attr-defined]
 

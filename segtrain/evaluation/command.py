@@ -1,22 +1,25 @@
 """`segtrain evaluate`."""
 
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from segtrain import pictures
 from segtrain.checkpoint import Checkpoint
-from segtrain.config import AUTO, Config
+from segtrain.config import AUTO, Config, relocated
 from segtrain.console import log
 from segtrain.data.dataset import DataSet, Images, open_data
 from segtrain.data.scan import located
 from segtrain.devices import choose_device, take_over
-from segtrain.errors import SegtrainError
+from segtrain.errors import BadFile, SegtrainError
 from segtrain.evaluation import coco_files
 from segtrain.evaluation.exam import Exam
 from segtrain.evaluation.outcome import described, publish
 from segtrain.evaluation.scoring import limit_for, score
 from segtrain.files import output_folder
-from segtrain.prediction.detector import Detector, engine_of
+from segtrain.prediction.detector import Detector, engine_of, require_trained_size
 
 
 def evaluate(config: Config, given: set[str]) -> None:
@@ -44,25 +47,26 @@ def _score_model(config: Config, given: set[str]) -> None:
     device = choose_device(config.device)
     take_over(device)
     saved = Checkpoint.load(config.checkpoint)
-    named = config.data.root or config.data.annotations
-    if not named or located(config.data).root == saved.config["data.root"]:  # the run's own, read as the run read it
-        config = config.updated(
-            {key: value for key, value in saved.config.items() if key.startswith("data.") and key not in given}
-        )
+    require_trained_size(config)
+    root = located(config.data).root if config.data.root or config.data.annotations else saved.config["data.root"]
+    own = not (config.data.root or config.data.annotations) or _holds_the_runs_data(root, saved)
+    if own:  # Read it as the run did.
+        recorded = relocated(saved.config, root)
+        config = config.updated({key: recorded[key] for key in recorded.keys() - given if key.startswith("data.")})
     data = open_data(config.data)
     for line in data.summary(with_splits=False):
         log.info(line)
     for line in data.problems + data.all.catalog.findings.notes:
         log.warning(line)
-    images, which = _chosen_images(data, saved)
+    images, which = _chosen_images(data, saved, own)
     images = replace(images, intensity=saved.spec.intensity or images.intensity)
     folder = output_folder(config.run.dir, "evaluate", [data.config.root, data.config.val_root])
 
     exam = Exam(images, saved.spec.class_names)
     limit = config.model.max_detections
     if limit == AUTO:
-        own = np.isin(images.digests, saved.data["val"]).all()  # Then the run's limit gives the run's figures.
-        limit = saved.spec.max_detections if own else max(saved.spec.max_detections, limit_for(exam.truth))
+        same = np.isin(images.digests, saved.data["val"]).all()  # Then the run's limit gives the run's figures.
+        limit = saved.spec.max_detections if same else max(saved.spec.max_detections, limit_for(exam.truth))
     engine = engine_of(saved, device, config.model.engine if "model.engine" in given else None)
     answers = exam.answers(Detector(engine, config.predict, limit=limit), range(len(images)))
     results = [entry for entries in answers.values() for entry in entries]
@@ -80,16 +84,28 @@ def _score_model(config: Config, given: set[str]) -> None:
     )
 
 
-def _chosen_images(data: DataSet, saved: Checkpoint) -> tuple[Images, str]:
+def _holds_the_runs_data(root: Any, saved: Checkpoint) -> bool:
+    example = saved.data["example"]
+    try:
+        return pictures.decode(Path(root, example["path"])).digest() == example["digest"]
+    except BadFile:
+        return False
+
+
+def _chosen_images(data: DataSet, saved: Checkpoint, own: bool) -> tuple[Images, str]:
     split, everything = data.config.split, data.all
-    name = "validation" if split == "val" else split
-    recorded = {key: np.flatnonzero(np.isin(everything.digests, saved.data[key])) for key in ("train", "val")}
-    given = everything.catalog.given_split(split)
-    if split != "test" and all(map(len, recorded.values())) and not len(everything.catalog.given_split("val")):
-        return everything.narrowed(recorded[split]), f"the {name} split that the run recorded"
+    name, given = "validation" if split == "val" else split, everything.catalog.given_split(split)
+    if split != "test" and not len(everything.catalog.given_split("val")):
+        found = np.flatnonzero(np.isin(everything.digests, saved.data[split]))
+        whole = np.isin(saved.data[split], everything.digests).all()
+        if len(found) and (own or (whole and np.isin(everything.digests, saved.data["train"]).any())):
+            part = "" if whole else f"what is left of the {len(saved.data[split])} images of "
+            return everything.narrowed(found), f"{part}the {name} split that the run recorded"
     if len(given):
-        own = split == "val" and np.array_equal(everything.digests[given], saved.data["val"])
-        return everything.narrowed(given), f"the {name} split that " + ("the run recorded" if own else "the folder has")
+        same = split != "test" and np.array_equal(everything.digests[given], saved.data[split])
+        return everything.narrowed(given), f"the {name} split that " + (
+            "the run recorded" if same else "the folder has"
+        )
     if split == "test":
         raise SegtrainError(
             f"{data.config.root} has no test split. Leave data.split out, or point data.root at the test images."

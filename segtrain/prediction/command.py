@@ -18,6 +18,7 @@ from segtrain.errors import BadFile, SegtrainError
 from segtrain.files import output_folder, write_json, write_text
 from segtrain.machine import read_ahead
 from segtrain.prediction import results
+from segtrain.prediction.detector import require_trained_size
 from segtrain.prediction.predictor import Predictor
 from segtrain.structures import Instances
 
@@ -27,6 +28,7 @@ MOST_IDS = 65535
 
 def predict(config: Config, given: set[str]) -> None:
     files, source_folder = _inputs(config.input)
+    require_trained_size(config)
     take_over(choose_device(config.device))
     engine = config.model.engine if "model.engine" in given else None
     limit = config.model.max_detections if "model.max_detections" in given else None

@@ -9,8 +9,9 @@ from PIL import Image
 from segtrain import pictures
 from segtrain.batch import Batch, Sample
 from segtrain.checkpoint import Checkpoint
-from segtrain.config import AUTO, PredictConfig
+from segtrain.config import AUTO, SIZE_KEYS, Config, PredictConfig
 from segtrain.devices import autocast, precision
+from segtrain.errors import SegtrainError
 from segtrain.model.build import engine_for, restored_model
 from segtrain.model.engine import Detections, Engine
 from segtrain.model.mask_geometry import paste
@@ -78,3 +79,12 @@ def engine_of(checkpoint: Checkpoint, device: torch.device, engine: str | None =
     """A checkpoint's model, on the named engine or the one that trained it."""
     model = restored_model(checkpoint.spec, checkpoint.model).requires_grad_(False)
     return engine_for(engine or checkpoint.config["model.engine"], model, checkpoint.spec, device)
+
+
+def require_trained_size(config: Config) -> None:
+    """A setting that would be ignored is refused."""
+    for key in SIZE_KEYS:
+        if config.flat()[key] != AUTO:
+            raise SegtrainError(
+                f"{key} is for training: a checkpoint resizes pictures as it was trained to. Leave it out."
+            )

@@ -1,38 +1,26 @@
 """`segtrain train`: settle the folder, the data, the plan and the model; train; publish the results."""
 
-import math
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
-from torchvision.models.detection import MaskRCNN
 
 from segtrain import devices
-from segtrain.checkpoint import Checkpoint, starting_weights
+from segtrain.checkpoint import Checkpoint
 from segtrain.config import AUTO, Config
-from segtrain.console import duration, log, show_log, table
+from segtrain.console import log, show_log
 from segtrain.data.dataset import DataSet, open_data
-from segtrain.data.loading import StepBatches, loading
-from segtrain.data.profile import Profile
+from segtrain.data.loading import loading
 from segtrain.data.scan import located
-from segtrain.data.stream import SampleStream
-from segtrain.distributed import World, joined
+from segtrain.distributed import joined
 from segtrain.errors import SegtrainError
 from segtrain.evaluation.outcome import described, publish
 from segtrain.files import output_folder
-from segtrain.model import weights
-from segtrain.model.build import new_model, restored_model
-from segtrain.model.fast import FastEngine
-from segtrain.model.parity import check_engine
-from segtrain.model.spec import ModelSpec
 from segtrain.prediction.detector import engine_of
-from segtrain.training import memory
-from segtrain.training.ceiling import thin_object_warnings
+from segtrain.training import feeding, start
 from segtrain.training.loop import Loop
 from segtrain.training.monitor import Monitor
-from segtrain.training.planning import plan_for, spec_for
 from segtrain.training.progress import Progress
 from segtrain.training.resume import LENGTH, resumed_config
 from segtrain.training.run_folder import RunFolder
@@ -40,7 +28,6 @@ from segtrain.training.signals import stop_requests
 from segtrain.training.trainee import Best, Trainee
 
 SAMPLE_MINUTES = 2.5
-PICTURE_CACHE_BYTES = 2**30  # for each rank, shared out among its workers
 
 
 def train(config: Config, given: set[str]) -> None:
@@ -53,28 +40,31 @@ def train(config: Config, given: set[str]) -> None:
         if world.from_leader(lambda: _is_finished(folder, config, saved)):
             log.info(
                 f"The run in {folder.path} is finished; there is nothing to do. To train it on, "
-                "add a larger train.max_steps or train.max_minutes."
+                "add a larger train.max_steps or train.max_minutes (and train.patience=null, if that stopped it)."
             )
             return
         data = world.from_leader(lambda: _checked_data(config, folder, resuming))
         config = config.updated({f"data.{key}": value for key, value in asdict(data.config).items()})
 
-        closing_note = None
-        if saved and saved.training:
-            log.info(f"Resuming {folder.path} from step {saved.step}.")
-            spec, model = saved.spec, restored_model(saved.spec, saved.training["weights"] or saved.model)
-        else:
-            config, spec, model, closing_note = _fresh_start(config, data, device, world)
-        run = Trainee(config, data, model, spec, folder, device, world, saved)
+        begun = start.resumed(config, data, device, world, saved) if saved else start.fresh(config, data, device, world)
+        run = Trainee(begun.config, data, begun.model, begun.spec, folder, device, world, saved)
         run.best = world.from_leader(lambda: _best_so_far(folder))
         saved = None  # Its weights have been copied.
+        batches, workers = feeding.prepare(run)
 
         stop_signal = stack.enter_context(stop_requests())
-        world.from_leader(lambda: folder.write_records(config, data, devices.describe(device), world.size))
-        _fit(run, stop_signal)
+        world.from_leader(lambda: folder.write_records(run.config, data, devices.describe(device), world.size))
+        log.info(
+            f"Computing in {str(run.dtype).removeprefix('torch.')}. Watch with: tensorboard --logdir {folder.path}"
+        )
+        with (
+            loading(batches, run.progress.steps, workers, pin=device.type == "cuda") as steps,
+            closing(Monitor(folder.path, run.progress, world, run.dtype == torch.float16)) as monitor,
+        ):
+            monitor.hyperparameters(run.config.flat())
+            Loop(run, monitor, stop_signal).train(steps)
         _publish(run)
-        if closing_note:
-            log.info(closing_note)
+        log.info(begun.origin)
 
 
 def _claim_folder(config: Config, given: set[str], stack: ExitStack) -> tuple[RunFolder, Config, bool]:
@@ -126,89 +116,12 @@ def _checked_data(config: Config, folder: RunFolder, resuming: bool) -> DataSet:
     return data
 
 
-def _fresh_start(
-    config: Config, data: DataSet, device: torch.device, world: World
-) -> tuple[Config, ModelSpec, MaskRCNN, str]:
-    """The planned settings, the model to train, and a line on where its weights came from."""
-    asked, name = config.model.weights, config.model.name
-    choice = world.from_leader(lambda: weights.settle_choice(asked, name))
-    start = world.from_leader(lambda: starting_weights(choice, name))
-    origin = {"coco": "torchvision's COCO weights", "imagenet": "the ImageNet backbone", "none": "random weights"}
-    note = f"This model started from {origin.get(choice, choice)}"
-    note += (
-        ", because the COCO weights could not be had. They learn faster: see `segtrain download`."
-        if (asked, choice) == (AUTO, "imagenet")
-        else "."
-    )
-    log.info(note.replace("started", "starts"))
-
-    config = config.updated({"model.weights": choice})
-    plan = world.from_leader(lambda: plan_for(config, data, device, world.size, start.has_heads))
-    config = config.updated(plan.values)
-    where = f"{world.size} x " * (world.size > 1) + devices.describe(device)
-    no_gpu = f" No GPU is usable: {devices.why_no_gpu()}." if config.device == AUTO and device.type == "cpu" else ""
-    log.info(f"Training on {where}, for roughly {duration(plan.seconds)}.{no_gpu}\nPlan:\n{table(plan.rows())}")
-    for line in thin_object_warnings(data.splits["train"]) if world.leads else ():
-        log.warning(line)
-
-    spec = spec_for(config, data, start)
-    torch.manual_seed(config.seed)
-    model = new_model(spec)
-    if config.recipe == "auto":
-        weights.quieten_predictors(model)
-    weights.load_start(model, start, spec.class_names)
-    return config, spec, model, note
-
-
 def _best_so_far(folder: RunFolder) -> Best:
     """From best.pt itself, which may be newer than last.pt."""
     if not folder.best.exists():
         return Best()
     best = Checkpoint.load(folder.best)
     return Best(best.mask_ap or 0.0, best.step)
-
-
-def _fit(run: Trainee, stop_signal: Callable[[], int]) -> None:
-    config, world, engine = run.config, run.world, run.engine
-    on_gpu, images = engine.device.type == "cuda", run.data.splits["train"]
-    pad_to = 32 if not on_gpu or config.augment.crop else 64
-    if isinstance(engine, FastEngine):
-        if on_gpu:
-            world.together(lambda: check_engine(engine.model, run.spec, run.dtype))
-        if config.model.compile:
-            engine.compile_backbone()
-    torch.backends.cudnn.benchmark = on_gpu and isinstance(engine, FastEngine)
-
-    passes, share = config.train.accumulate, math.ceil(config.train.batch_size / world.size)
-    if memory.can_be_probed(engine.device):
-        passes = max(
-            world.gather(
-                world.together(
-                    lambda: memory.passes_that_fit(engine, Profile.of(images), config, share, run.dtype, pad_to)
-                )
-            )
-        )
-        if passes > config.train.accumulate:
-            log.info(
-                f"{share} images do not fit in a GPU's memory at once, so each step takes {passes} passes. "
-                f"The batch size stays {config.train.batch_size}."
-            )
-
-    workers = config.train.workers
-    if workers == AUTO:  # On a small CPU, a worker would only take time from the model.
-        workers = min(devices.cores_per_process() - 1, 12) if on_gpu else devices.cores_per_process() // 8
-    cache = PICTURE_CACHE_BYTES // max(workers, 1)
-    stream = SampleStream(images, run.spec.resize, config.augment, config.seed, config.train.repeat_threshold, cache)
-    batches = StepBatches(stream, config.train.batch_size, world.rank, world.size, passes, pad_to)
-    log.info(
-        f"Computing in {str(run.dtype).removeprefix('torch.')}. Watch with: tensorboard --logdir {run.folder.path}"
-    )
-    with (
-        loading(batches, run.progress.steps, workers, pin=on_gpu) as steps,
-        closing(Monitor(run.folder.path, run.progress, world, run.dtype == torch.float16)) as monitor,
-    ):
-        monitor.hyperparameters(config.flat())
-        Loop(run, monitor, stop_signal).train(steps)
 
 
 def _publish(run: Trainee) -> None:

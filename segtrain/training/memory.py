@@ -3,18 +3,19 @@
 import gc
 import math
 
-import numpy as np
 import torch
 
 from segtrain.batch import Batch
-from segtrain.config import Config
-from segtrain.data.profile import Profile
 from segtrain.devices import autocast
 from segtrain.errors import SegtrainError
 from segtrain.model.engine import Engine
 from segtrain.model.parity import random_sample
+from segtrain.structures import Size
 
-ADVICE = "Raise train.accumulate, which keeps the batch size, or free the GPU of other programs."
+ADVICE = (
+    "Free it of other programs; or raise train.accumulate, which keeps the batch size; "
+    "or, if it was validating, lower predict.tile_size."
+)
 
 
 def can_be_probed(device: torch.device) -> bool:
@@ -22,23 +23,15 @@ def can_be_probed(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def passes_that_fit(
-    engine: Engine, profile: Profile, config: Config, share: int, dtype: torch.dtype, pad_to: int
-) -> int:
-    """Into how many passes a rank's `share` of images must be split, for the largest and fullest to fit."""
-    sizes = profile.image_sizes * profile.factors(engine.spec.resize)[:, None]
-    sizes = np.minimum(sizes * (1 + config.augment.scale_jitter), config.augment.crop) if config.augment.crop else sizes
-    height, width = np.maximum(np.ceil(sizes.max(0)), 32).astype(int).tolist()
-    if config.augment.rotate90:
-        height = width = max(height, width)
-    objects = int(np.clip(profile.counts.max(), engine.spec.mask_rois, 2000))  # enough to fill the mask head
-    worst = random_sample((height, width), objects, len(engine.spec.class_names), seed=0, largest=0.1)
-
-    passes, statistics = min(config.train.accumulate, share), [values.clone() for values in engine.buffers()]
-    while not _fits(engine, Batch.of([worst] * math.ceil(share / passes), pad_to), dtype):
+def passes_that_fit(engine: Engine, dtype: torch.dtype, size: Size, objects: int, share: int, passes: int) -> int:
+    """Into how many passes, from `passes` up, a rank's `share` of the largest and fullest images must be split."""
+    objects = min(max(objects, engine.spec.mask_rois), 2000)  # enough to fill the mask head
+    worst = random_sample(size, objects, len(engine.spec.class_names), seed=0, largest=0.1)
+    passes, statistics = min(passes, share), [values.clone() for values in engine.buffers()]
+    while not _fits(engine, Batch.of([worst] * math.ceil(share / passes)), dtype):
         if passes == share:
             raise SegtrainError(
-                f"One image of {width} x {height} does not fit in the GPU's memory. Lower data.image_size, "
+                f"One image of {size[1]} x {size[0]} does not fit in the GPU's memory. Lower data.image_size, "
                 "set augment.crop, or free the GPU of other programs."
             )
         passes = min(2 * passes, share)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from segtrain.config import AUTO, Config
+from segtrain.config import AUTO, SIZE_KEYS, Config
 from segtrain.data.profile import Profile
 from segtrain.model.spec import ModelSpec, detection_limit
 from segtrain.structures import Resize, round_up
@@ -21,7 +21,6 @@ from segtrain.training.cost import Hardware
 SAMPLES_BY_EFFORT = 1_500, 100_000
 DEFAULT_CPU_MINUTES = 30
 _STOCK = ModelSpec([])
-_SIZE_KEYS = "data.scale", "data.image_size", "data.short_side"
 
 
 @dataclass
@@ -128,8 +127,8 @@ def _plan_scale(plan: Plan, profile: Profile, effort: float) -> None:
     plan.choose(
         "augment.crop", None, "whole images" + (f": objects reach {reach:.0%} of one" if not objects_are_small else "")
     )
-    plan.values |= {key: None for key in _SIZE_KEYS if plan[key] == AUTO}
-    plan.reasons |= {key: plan.reasons.get(key, "as given") for key in _SIZE_KEYS if plan[key]}
+    plan.values |= {key: None for key in SIZE_KEYS if plan[key] == AUTO}
+    plan.reasons |= {key: plan.reasons.get(key, "as given") for key in SIZE_KEYS if plan[key]}
 
 
 def _plan_anchors(plan: Plan, profile: Profile) -> None:
@@ -260,14 +259,13 @@ def _plan_validation(plan: Plan, val: Profile, hardware: Hardware) -> None:
 
 def _sized_by_user(plan: Plan) -> bool:
     return (
-        any(plan[key] not in (AUTO, None) for key in _SIZE_KEYS)
-        or plan["data.scale"] is plan["data.image_size"] is None
+        any(plan[key] not in (AUTO, None) for key in SIZE_KEYS) or plan["data.scale"] is plan["data.image_size"] is None
     )
 
 
 def _factors(plan: Plan, profile: Profile) -> np.ndarray:
     """[I], how much each image is resized."""
-    return profile.factors(Resize(*(None if plan[key] == AUTO else plan[key] for key in _SIZE_KEYS)))
+    return profile.factors(Resize(*(None if plan[key] == AUTO else plan[key] for key in SIZE_KEYS)))
 
 
 def _pixels(plan: Plan, profile: Profile) -> tuple[np.ndarray, np.ndarray]:

@@ -4,17 +4,16 @@ import os
 from dataclasses import asdict
 from typing import Any
 
-from segtrain.config import AUTO, Config, configure
+from segtrain.config import AUTO, DATA_PATHS, Config, configure, relocated
 from segtrain.data.scan import located
 from segtrain.errors import SegtrainError
 
 LENGTH = "train.epochs", "train.max_steps", "train.max_minutes"
-_PLACES = "data.root", "data.val_root", "data.annotations", "data.val_annotations", "data.classes"
 # These do not change what is learned, or the data's fingerprint vouches for them.
 _FREE = {
-    *("device", "resume", "run.dir", "model.compile", "evaluate.scorer", "data.skip_bad", *LENGTH, *_PLACES),
+    *("device", "resume", "run.dir", "model.compile", "evaluate.scorer", "data.skip_bad", *LENGTH, *DATA_PATHS),
     *(f"train.{key}" for key in ("accumulate", "amp", "workers", "validations", "val_time_share", "patience")),
-    *("train.save_every_seconds", "train.log_every_steps"),
+    *("train.save_every_seconds", "train.log_every_steps", "predict.amp", "predict.tile_size"),
 }
 
 
@@ -31,10 +30,7 @@ def resumed_config(recorded: dict[str, Any], config: Config, given: set[str], fo
         )
     if any(asked[key] for key in LENGTH):
         changes |= {key: asked[key] for key in LENGTH}
-    if "data.root" in changes:  # What lay inside the old root has moved with it.
-        old = recorded["data.root"] + os.sep
-        inside = {key: path for key in _PLACES if isinstance(path := recorded[key], str) and path.startswith(old)}
-        changes = {
-            key: os.path.join(changes["data.root"], path.removeprefix(old)) for key, path in inside.items()
-        } | changes
-    return configure(recorded | changes)
+    # The device belongs to the process, and not to the run.
+    return configure(
+        relocated(recorded, changes.get("data.root", recorded["data.root"])) | changes | {"device": config.device}
+    )

@@ -76,7 +76,10 @@ class RunFolder:
         ranks = os.environ.get("LOCAL_WORLD_SIZE")
         launcher = ["torchrun", f"--nproc-per-node={ranks}"] if ranks else [os.path.basename(sys.executable)]
         installed = os.path.basename(sys.argv[0]) == "segtrain"
-        return shlex.join([*(["segtrain", "train"] if installed else launcher + program), f"resume={self.path}"])
+        device = [word for word in sys.argv if word.startswith("device=")]
+        return shlex.join(
+            [*(["segtrain", "train"] if installed else launcher + program), f"resume={self.path}", *device]
+        )
 
     def write_records(self, config: Config, data: DataSet, device: str, ranks: int) -> None:
         """config.yaml comes last: with it, the folder holds a run."""

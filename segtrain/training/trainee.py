@@ -1,6 +1,7 @@
 """Everything that a run in progress holds, and saving it."""
 
 import copy
+import os
 from dataclasses import asdict, dataclass
 
 import torch
@@ -18,6 +19,16 @@ from segtrain.training.planning import training_precision
 from segtrain.training.progress import Progress
 from segtrain.training.run_folder import RunFolder
 from segtrain.training.validation import Validation, Validator
+
+
+def _example(data: DataSet) -> dict[str, str | int]:
+    """A training image with objects in it. Its place and digest identify the run's data wherever that has moved."""
+    train = data.splits["train"]
+    i = int(train.catalog.images["count"][train.indices].argmax())
+    return {
+        "path": os.path.relpath(train.catalog.path(train.indices[i]), data.config.root),
+        "digest": int(train.digests[i]),
+    }
 
 
 @dataclass
@@ -50,6 +61,8 @@ class Trainee:
         self.optimiser = Optimiser(model, averaged, config.train, self.dtype)
         self.validator = Validator(data.splits["val"], config, world)
         self.progress = Progress(**saved.progress) if saved else Progress()
+        done = self.progress.done(config.train, len(data.splits["train"]))
+        self.progress.validated_at = min(self.progress.validated_at, done)  # The run may have been made longer.
         self.threshold, self.mask_ap = (saved.score_threshold, saved.mask_ap) if saved else (UNMEASURED_THRESHOLD, None)
         self.best = Best()
         if saved and saved.training:
@@ -58,7 +71,7 @@ class Trainee:
         self.about_data = {
             "fingerprint": data.all.catalog.fingerprint(),
             "category_ids": val.category_ids,
-            "example": val.catalog.path(val.indices[val.catalog.images["count"][val.indices].argmax()]),
+            "example": _example(data),
             **{name: torch.from_numpy(data.splits[name].digests.copy()) for name in ("train", "val")},
         }
 

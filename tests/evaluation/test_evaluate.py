@@ -41,7 +41,9 @@ def test_another_folders_classes_are_matched_by_name(learned, tmp_path):
 
 
 def test_the_recorded_split_is_found_in_a_moved_and_grown_folder(labelled, tmp_path):
-    run = train_tiny(labelled, tmp_path / "run", **{"train.max_steps": 1, "data.split_seed": 3})
+    run = train_tiny(
+        labelled, tmp_path / "run", **{"train.max_steps": 1, "data.split_seed": 3, "data.classes": list("xyz")}
+    )
     extra = scenes(seed=5, count=9)[6:]
     root = write(shutil.copytree(labelled, tmp_path / "moved"), extra, values=lambda scene: scene.classes)
     assert "the run recorded" in metrics_of(run, tmp_path / "out", data__root=root)["scored"]

@@ -153,6 +153,7 @@ def watched_step(engine, images, dtype=torch.float32):
             losses = engine(batch)
         sum(losses.values()).backward()
     assert {loss.dtype for loss in losses.values()} == {torch.float32}
+    assert all(weight.grad is not None for weight in engine.parameters() if weight.requires_grad)
     return watch
 
 

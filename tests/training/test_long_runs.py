@@ -72,8 +72,9 @@ def test_a_stopped_run_resumes_to_the_same_bits(labelled, tmp_path, monkeypatch)
     train_tiny(moved, run, **VARIED, resume="auto")
     assert (run / "checkpoints/last.pt").stat().st_mtime_ns == written
     assert "nothing to do" in (run / "train.log").read_text(encoding="utf-8")
-    call(train, resume=run, train__max_steps=8, device="cpu")
-    assert json.loads((run / "metrics.json").read_text())["train"]["steps"] == 8
+    call(train, resume=run, train__max_steps=16, train__validations=2, train__val_time_share=1, device="cpu")
+    assert json.loads((run / "metrics.json").read_text())["train"]["steps"] == 16
+    assert [point["step"] for point in last(run).progress["scores"]] == [7, 8, 16]
 
 
 def started(*words):
