@@ -33,6 +33,7 @@ data:
   classes: null          # names for class masks: [cat,dog], {1:cat,2:dog} or a label map file
   min_area: auto         # drop objects of fewer pixels; auto drops only specks in lossy masks
   unlabelled: auto       # images without labels: skip or background; auto skips, except in YOLO sets
+  crowds: auto           # iscrowd annotations: ignore or objects; auto ignores them, and asks if they are most
   skip_bad: false        # go on without faulty files
   image_size: auto       # resize the longer side to this many pixels
   short_side: auto       # and keep the shorter side within this

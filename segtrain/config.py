@@ -66,6 +66,7 @@ class DataConfig:
     classes: list | dict | str | None
     min_area: Natural
     unlabelled: Literal["auto", "skip", "background"]
+    crowds: Literal["auto", "ignore", "objects"]
     skip_bad: bool
     image_size: Side | None
     short_side: Side | None

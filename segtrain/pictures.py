@@ -28,6 +28,7 @@ _EXIF_TURNS = {
     7: Turn(hflip=True, vflip=True, transpose=True),
     8: Turn(hflip=True, transpose=True),
 }
+_NO_DATA = -9999, -32767, -32768  # what mapping tools put in empty pixels, besides NaN and the largest floats
 _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels. Cut it into pieces."
 _A_STACK = "holds several pages or frames. Save the one to use, or each, as a file of its own."
 _MANY_CHANNELS = "has channels other than grey or RGB. Save the one or three to use as a picture."
@@ -135,7 +136,7 @@ def value_range(values: np.ndarray) -> Range | None:
         return None
     step = max(1, round((values.size / 250_000) ** 0.5))
     sample = _colour_channels(values[::step, ::step])
-    sample = sample[np.isfinite(sample)]
+    sample = sample[(np.abs(sample.astype(float)) < 1e30) & ~np.isin(sample, _NO_DATA)]
     low, high = np.percentile(sample, [0.01, 99.99]) if sample.size else (0, 1)
     return float(low), float(high)
 

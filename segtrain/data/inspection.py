@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from segtrain import pictures
-from segtrain.config import AUTO
+from segtrain.config import AUTO, DataConfig
 from segtrain.data.catalog import Packed
 from segtrain.data.mask_values import Reading
 from segtrain.data.records import MAX_OBJECTS, Drawn, Record
@@ -23,7 +23,7 @@ class Inspected(NamedTuple):
     events: dict[str, int]  # counts of what was done or seen, for the notes
 
 
-def inspect(record: Record, reading: Reading, min_area: int, labels_ignore_exif: bool = False) -> Inspected | str:
+def inspect(record: Record, reading: Reading, config: DataConfig, labels_ignore_exif: bool = False) -> Inspected | str:
     """What `record` holds, or what is wrong with it."""
     try:
         picture = pictures.decode(record.path)
@@ -41,7 +41,7 @@ def inspect(record: Record, reading: Reading, min_area: int, labels_ignore_exif:
         return str(error)
 
     events["resized"] = int(turn.size(drawn.size) != picture.size)
-    smallest = min_area if min_area != AUTO else SPECK_AREA if drawn.lossy else 0
+    smallest = config.min_area if config.min_area != AUTO else SPECK_AREA if drawn.lossy else 0
     kept = []
     for one in drawn.objects:
         mask = one.mask.turned(turn, drawn.size).resized(turn.size(drawn.size), picture.size)
@@ -50,7 +50,9 @@ def inspect(record: Record, reading: Reading, min_area: int, labels_ignore_exif:
         elif not one.crowd and mask.area < smallest:
             events["small"] += 1
         else:
-            kept.append(one._replace(mask=mask))
+            crowd = one.crowd and (one.class_name is None or config.crowds != "objects")
+            events["crowd"] += crowd and one.class_name is not None
+            kept.append(one._replace(mask=mask, crowd=crowd))
     return Inspected(
         picture.size,
         picture.digest(),

@@ -7,13 +7,16 @@ from typing import Any
 
 from segtrain.console import some
 from segtrain.data.mask_files import COLOUR, code_of, spelled
+from segtrain.data.tree import Tree
 from segtrain.errors import BadFile, SegtrainError
 from segtrain.files import read_json, read_text, read_yaml
 
 FILE_NAME = re.compile(
-    r"_?(classes|class_?(names|dict|map)|label_?(map|names|colors)|labels)\.(txt|csv|json|ya?ml)", re.I
+    r"_?(classes|class_?(names|dict|map)|label_?(map|names|colors)|labels|dataset(?=\.json))\.(txt|csv|json|ya?ml)",
+    re.I,
 )
 _BACKGROUND = re.compile(r"_*(background|bg|unlabell?ed)_*", re.I)
+_VOID = re.compile(r"_*(ignored?|void)_*", re.I)
 _SEPARATORS = re.compile(r"\s*[,;:\t]\s*")
 _HEADINGS = re.compile(r"(class|label|category|pixel)?[ _]?(names?|ids?|index|values?)?|r|g|b|red|green|blue", re.I)
 
@@ -30,6 +33,10 @@ class LabelMap:
     def __len__(self) -> int:
         return len(self._objects())
 
+    @property
+    def void(self) -> int | None:
+        return next((code for code, name in self.by_code.items() if code and _VOID.fullmatch(name)), None)
+
     def only_name(self) -> str:
         return self._objects()[0]
 
@@ -40,7 +47,9 @@ class LabelMap:
             table = {code: table[palette[code]] for code in codes}
         elif self.listed and not set(codes) <= table.keys():
             names = self._objects()
-            if max(codes, default=0) <= len(names):
+            if any(map(_BACKGROUND.fullmatch, self.listed)) and max(codes, default=0) < len(self.listed):
+                table = dict(enumerate(self.listed))
+            elif max(codes, default=0) <= len(names):
                 if not self.given and len(names) == len(self.listed) == max(codes, default=0) + 1:
                     raise BadFile(
                         self.source,
@@ -58,7 +67,8 @@ class LabelMap:
         return {code: table[code] for code in codes}
 
     def _objects(self) -> list[str]:
-        names = self.listed or list(self.by_code.values())
+        void = self.void
+        names = self.listed or [name for code, name in self.by_code.items() if code != void]
         return names[1:] if names and (_BACKGROUND.fullmatch(names[0]) or self.by_code.get(0) == names[0]) else names
 
 
@@ -73,11 +83,14 @@ def from_setting(classes: Any, source: str = "data.classes", given: bool = True)
     if isinstance(classes, list) and all(isinstance(name, str | int) for name in classes):
         return LabelMap(source, given, listed=[str(name) for name in classes])
     try:
+        if isinstance(classes, list):
+            classes = {entry["id"]: entry for entry in classes}
+        classes = {key: value["name"] if isinstance(value, dict) else value for key, value in classes.items()}
         pairs = [(key, value) if str(key).isdigit() else (value, key) for key, value in classes.items()]
         return LabelMap(
             source, given, by_code={code_of(v if isinstance(v, list) else int(v)): str(n) for v, n in pairs}
         )
-    except (AttributeError, TypeError, ValueError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         raise BadFile(
             source, "is neither a list of class names nor a map of values to names. Write it as one."
         ) from None
@@ -107,3 +120,26 @@ def from_file(path: str, given: bool) -> LabelMap:
     by_code |= {code_of(numbers[-3:]): name for name, numbers in valued if len(numbers) != 1}
     in_order = all(len(numbers) == 3 for _, numbers in valued)  # colours alone: the lines count the ids
     return LabelMap(path, given, [name for name, _ in valued] if in_order else [], by_code)
+
+
+def found_in(tree: Tree, notes: list[str]) -> LabelMap | None:
+    """The label map that a folder holds. Such a name may belong to anything, so a file that is none is passed over."""
+    maps = []
+    for name in tree.ending(".txt", ".csv", ".json", ".yaml", ".yml"):
+        if FILE_NAME.fullmatch(name.rpartition("/")[2]):
+            try:
+                maps.append(from_file(tree.path(name), given=False))
+            except BadFile as error:
+                notes.append(f"Not used for class names: {error}")
+    first = min(maps, key=lambda one: one.source.count("/"), default=None)
+    for other in maps:
+        if (
+            first
+            and Path(other.source).name == Path(first.source).name
+            and (other.listed, other.by_code) != (first.listed, first.by_code)
+        ):
+            raise SegtrainError(
+                f"{first.source} and {other.source} name the classes differently. Make the masks agree, "
+                "or choose with data.classes."
+            )
+    return first

@@ -25,6 +25,7 @@ class Tally(NamedTuple):
     border: np.ndarray
     colours: np.ndarray | None  # of the codes, if they index a palette
     lossy: bool
+    deep: bool  # grey values of more than 8 bits
 
 
 @dataclass
@@ -56,7 +57,9 @@ def survey(paths: list[str]) -> Survey:
     for i, mask in enumerate(masks):
         if found.by_colour and mask.colours is not None:
             order = mask.colours.argsort()
-            mask = masks[i] = Tally(mask.path, mask.colours[order], mask.pixels[order], mask.border[order], None, False)
+            mask = masks[i] = mask._replace(
+                codes=mask.colours[order], pixels=mask.pixels[order], border=mask.border[order], colours=None
+            )
         found.pixels.update(dict(zip(mask.codes.tolist(), mask.pixels.tolist())))
         found.border.update(dict(zip(mask.codes.tolist(), mask.border.tolist())))
     return found
@@ -83,7 +86,15 @@ def _tally(path: str) -> Tally | None:
     codes, pixels = mask_files.histogram(grid)
     rim = np.concatenate((grid[0], grid[-1], grid[:, 0], grid[:, -1]))
     border = np.bincount(np.searchsorted(codes, rim), minlength=len(codes))
-    return Tally(path, codes, pixels, border, None if palette is None else palette[codes].astype(np.int64), lossy)
+    return Tally(
+        path,
+        codes,
+        pixels,
+        border,
+        None if palette is None else palette[codes].astype(np.int64),
+        lossy,
+        bool(grid.itemsize > 1 and codes[-1] < mask_files.COLOUR),
+    )
 
 
 def _palettes_mean_colours(masks: list[Tally]) -> bool:

@@ -132,4 +132,5 @@ def _flattened(values: np.ndarray, path: str | Path) -> np.ndarray:
     if alpha.min() == alpha.max():
         return codes if alpha.any() or codes.min() != codes.max() else np.zeros_like(codes)
     drawn = alpha > alpha.max() / 2
-    return codes * drawn if codes[drawn].any() else drawn * np.uint8(255)
+    photo = len(runs(codes[drawn])[0]) > max(32, drawn.sum() / 2)  # a cut-out, whose colours are not labels
+    return codes * drawn if codes[drawn].any() and not photo else drawn * np.uint8(255)

@@ -27,6 +27,7 @@ class Reading:
     peak: int = 255  # that brightness
     names: dict[int, str] = field(default_factory=dict)  # of class codes
     only_name: str | None = None  # of the one class of binary and instance masks
+    forced: bool = False  # by data.masks
     notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -41,25 +42,32 @@ class Reading:
         return f"Masks are {meaning}. Why: {self.reason}. The background is {spelled(self.background)}{void}."
 
 
-def decide(found: Survey, config: DataConfig, label_map: LabelMap | None, layout_kind: str | None) -> Reading:
+def decide(
+    found: Survey, config: DataConfig, label_map: LabelMap | None, class_masks: bool, several_masks: bool
+) -> Reading:
     """The reading that the evidence supports. Raises, naming the overrides, where it supports several.
 
-    `layout_kind` is the kind that the folder's layout implies. Class masks in such a layout follow Pascal VOC.
+    The layout may say that these are `class_masks`, as in Pascal VOC, or that there are `several_masks` to a picture.
     """
-    said_by = "the layout" if layout_kind else "data.masks"
-    if layout_kind:
-        config = replace(config, masks=layout_kind)  # type: ignore[arg-type]
-    if layout_kind == "classes":
+    if class_masks:
         config = replace(config, background=0 if config.background == AUTO else config.background)
         if config.void == AUTO and 255 in found.pixels and len(found.pixels) > 2:
             config = replace(config, void=255)
+    if label_map and config.void == AUTO and label_map.void is not None:
+        config = replace(config, void=label_map.void)
     if not found.masks:
         return Reading(reason="no mask could be read")
     background = _background(found, config)
     void = None if config.void in (AUTO, None) else code_of(config.void)  # type: ignore[arg-type]
     values = sorted(found.pixels.keys() - {background, void})
     shapes = look_closely(found, background, void) if len(values) > 1 else Shapes(0, 0, 0, 0, 0)
-    reading = Reading(background=background, void=void, by_colour=found.by_colour, notes=_inverted(found, background))
+    reading = Reading(
+        background=background,
+        void=void,
+        forced=config.masks != AUTO,
+        by_colour=found.by_colour,
+        notes=_inverted(found, background),
+    )
     if label_map and len(label_map) == 1:
         reading = replace(reading, only_name=label_map.only_name())
 
@@ -69,12 +77,12 @@ def decide(found: Survey, config: DataConfig, label_map: LabelMap | None, layout
         void = _void(found, values, config, label_map)
         values = [value for value in values if value != void]
         shapes = look_closely(found, background, void) if void is not None and len(values) > 1 else shapes
-    if config.masks != AUTO:
-        kind, reason = str(config.masks), f"{said_by} says so"
-    elif label_map and len(label_map) > 1 and (label_map.given or len(label_map) >= len(values)):
-        kind, reason = "classes", f"{label_map.source} names them"
+    if class_masks or config.masks != AUTO:
+        kind, reason = ("classes", "the layout says so") if class_masks else (str(config.masks), "data.masks says so")
+    elif several_masks and all(np.isin(mask.codes, values).sum() <= 1 for mask in found.masks):
+        kind, reason = "binary", "each file holds one value besides the background"
     else:
-        kind, reason = _kind(found, values, shapes)
+        kind, reason = _kind(found, values, shapes, label_map)
     reading = replace(reading, kind=kind, reason=reason, void=void)
     if kind != "classes":
         return reading
@@ -167,9 +175,19 @@ def _void(found: Survey, values: list[int], config: DataConfig, label_map: Label
     )
 
 
-def _kind(found: Survey, values: list[int], shapes: Shapes) -> tuple[str, str]:
+def _kind(found: Survey, values: list[int], shapes: Shapes, label_map: LabelMap | None) -> tuple[str, str]:
+    named = (
+        label_map if label_map and len(label_map) > 1 and (label_map.given or len(label_map) >= len(values)) else None
+    )
+    by_names = "classes", f"{named.source if named else ''} names them"
+    if named and (named.given or set(values) <= named.by_code.keys()):
+        return by_names
     if len(values) <= 1:
-        return "binary", "they hold one value besides the background"
+        return (
+            by_names
+            if named and values and values[0] <= len(named)
+            else ("binary", "they hold one value besides the background")
+        )
     known = set(values)
     held = [own for mask in found.masks if (own := [code for code in mask.codes.tolist() if code in known])]
     counts = {len(own) for own in held}
@@ -183,15 +201,21 @@ def _kind(found: Survey, values: list[int], shapes: Shapes) -> tuple[str, str]:
             "masks again without it; or set data.masks=binary, data.masks=instances or data.masks=classes."
         )
     counted = np.mean([own == values[: len(own)] for own in held]) >= 0.8
-    if shapes.in_pieces < 0.3:
-        if counted and (len(counts) >= 3 or max(counts) > 10 or (len(counts) == 2 and max(counts) >= 4)):
+    varies = len(counts) >= 3 or (max(counts) >= 4 and max(counts) - min(counts) >= 2)
+    if named and not (counted and varies and shapes.in_pieces < 0.15):
+        return by_names
+    if not named and shapes.in_pieces < 0.3:
+        deep = any(mask.deep for mask in found.masks)  # Classes fit in 8 bits.
+        if counted and (varies or deep or max(counts) > (30 if len(held) > 2 else 10)):
             return "instances", f"each numbers its values from the first, up to {max(counts)}, and {pieces}"
-        if len(values) > max(4, 0.6 * sum(map(len, held))) or (len(values) > 40 and shapes.in_pieces < 0.1):
+        if len(values) > max(4, 0.6 * sum(map(len, held))) or (
+            len(values) > 40 and shapes.in_pieces < 0.1 and (deep or max(counts) > 30)
+        ):
             return "instances", f"they hold {len(values):,} different values, and {pieces}"
     recur = f"the same {len(values)} values recur"
     if counts == {1} and len(held) >= 2 * len(values):
         return "classes", f"{recur}, one to a mask"
-    if shapes.in_pieces >= (0.4 if counted and len(counts) >= 3 else 0.15):
+    if shapes.in_pieces >= (0.15 if not counted else 0.3 if len(counts) == 1 else 0.5):
         return "classes", f"{recur}, and {pieces}"
     raise SegtrainError(
         f"The mask values ({some([spelled(value) for value in values], 6)}) could be object ids or classes (see "

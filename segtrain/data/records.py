@@ -60,5 +60,10 @@ class Listing:
     class_order: list[str] = field(default_factory=list)  # names that the labels themselves put in order
     category_ids: dict[str | None, dict[str, int]] = field(default_factory=dict)  # the user's, by split and name
     unlabelled_is_background: bool = False
-    mask_kind: str | None = None  # what mask values mean, where the layout says
+    class_masks: bool = False  # the layout itself says that mask values are classes, with 255 as void
+    several_masks: bool = False  # to a picture
     label_map: LabelMap | None = None  # names that the layout implies
+
+
+def no_picture(path: str) -> str:
+    return f"{path}: these labels have no picture. Put the picture back, or remove them."

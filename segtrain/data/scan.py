@@ -30,6 +30,8 @@ _EVENT_NOTES = {
     "resized": "{count} images have labels at another resolution, resized by nearest neighbour: {names}",
     "small": "{count} objects under data.min_area, or specks in lossy masks, were dropped, from {names}",
     "empty": "{count} objects cover no pixel and were dropped, from {names}",
+    "crowd": "{count} crowd regions are trained neither as objects nor as background (see data.crowds), in {names}",
+    "exif_unclear": "{count} images have an EXIF rotation that their labels' shape cannot confirm; look at {names}",
     "exif_stored": "{count} images have labels drawn before their EXIF rotation, now turned with them: {names}",
 }
 
@@ -97,17 +99,11 @@ def _reading(listing: Listing, tree: Tree, config: DataConfig) -> Reading | None
     paths = [path for record in listing.records if record.labels for path in record.labels.value_files()]
     if not paths:
         return None
-    label_map = listing.label_map
-    files = [
-        name
-        for name in tree.ending(".txt", ".csv", ".json", ".yaml", ".yml")
-        if label_maps.FILE_NAME.fullmatch(name.rpartition("/")[2])
-    ]
-    if config.classes is not None:
+    if config.classes is None:
+        label_map = label_maps.found_in(tree, listing.notes) or listing.label_map
+    else:
         label_map = label_maps.from_setting(config.classes)
-    elif files:
-        label_map = label_maps.from_file(tree.path(min(files, key=lambda name: name.count("/"))), given=False)
-    return mask_values.decide(survey(paths), config, label_map, listing.mask_kind)
+    return mask_values.decide(survey(paths), config, label_map, listing.class_masks, listing.several_masks)
 
 
 def _read_all(listing: Listing, tree: Tree, config: DataConfig) -> Catalog:
@@ -123,7 +119,7 @@ def _read_all(listing: Listing, tree: Tree, config: DataConfig) -> Catalog:
         notes.append(f"{len(unlabelled)} images have no labels and {fate}: {some(unlabelled)}")
 
     reading = _reading(listing, tree, config)
-    job = partial(inspect, reading=reading or Reading(), min_area=config.min_area)
+    job = partial(inspect, reading=reading or Reading(), config=config)
     results = list(in_parallel(job, records, "Checking files"))
     seen = {event for result in results if isinstance(result, Inspected) for event in result.events}
     if "exif_stored" in seen and "exif_upright" not in seen:  # Then those whose shape cannot tell were drawn so too.
@@ -136,6 +132,12 @@ def _read_all(listing: Listing, tree: Tree, config: DataConfig) -> Catalog:
     for event, wording in _EVENT_NOTES.items():
         if hit := {record.path: result.events[event] for record, result in good if event in result.events}:
             notes.append(wording.format(count=sum(hit.values()), names=some([os.path.basename(path) for path in hit])))
+    crowds = sum(result.events.get("crowd", 0) for _, result in good)
+    if config.crowds == AUTO and 2 * crowds > sum(len(result.class_names) for _, result in good):
+        raise SegtrainError(
+            f"Most annotations in {tree.root} are marked iscrowd, as some tools mark every painted mask. "
+            "If they are single objects, set data.crowds=objects; if they are crowds, data.crowds=ignore."
+        )
     names = _class_names(listing, reading, [result for _, result in good])
     ranges = np.array([result.value_range for _, result in good if result.value_range])
     intensity = (

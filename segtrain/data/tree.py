@@ -3,6 +3,9 @@
 import hashlib
 import os
 import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
@@ -16,67 +19,14 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 IMAGE_WORDS = frozenset(
-    [
-        "image",
-        "images",
-        "img",
-        "imgs",
-        "im",
-        "picture",
-        "pictures",
-        "pics",
-        "photo",
-        "photos",
-        "frames",
-        "raw",
-        "input",
-        "inputs",
-        "original",
-        "originals",
-    ]
-    + ["jpegimages", "pngimages", "scans", "sat"]
+    "image images img imgs im picture pictures pics photo photos frames raw input inputs original originals "
+    "jpegimages pngimages scans sat".split()
 )
 MASK_WORDS = frozenset(
-    [
-        "mask",
-        "masks",
-        "msk",
-        "label",
-        "labels",
-        "lbl",
-        "annotation",
-        "annotations",
-        "annot",
-        "ann",
-        "anns",
-        "gt",
-        "gts",
-        "groundtruth",
-        "truth",
-        "seg",
-        "segs",
-    ]
-    + ["segmentation", "segmentations", "target", "targets", "instance", "instances", "trimap", "trimaps"]
+    "mask masks msk label labels lbl annotation annotations annot ann anns gt gts groundtruth truth seg segs "
+    "segmentation segmentations target targets instance instances trimap trimaps manual".split()
 )
-FILLER_WORDS = frozenset(
-    [
-        "set",
-        "data",
-        "dataset",
-        "dir",
-        "folder",
-        "split",
-        "ground",
-        "coco",
-        "png",
-        "jpg",
-        "jpeg",
-        "tif",
-        "tiff",
-        "bmp",
-        "gif",
-    ]
-)
+FILLER_WORDS = frozenset("set data dataset dir folder split ground coco png jpg jpeg tif tiff bmp gif".split())
 _GLUED = re.compile(rf"^({'|'.join(_SPLIT_WORDS)})({'|'.join(IMAGE_WORDS | MASK_WORDS | FILLER_WORDS)})$")
 _WORD = re.compile(r"\d+|[^\W\d_]+")
 
@@ -98,6 +48,31 @@ class Tree:
     @cached_property
     def pictures(self) -> list[str]:
         return self.ending(*pictures.EXTENSIONS)
+
+
+class TailIndex:
+    """Finds paths by how they end, since label files often hold another machine's paths."""
+
+    def __init__(self, paths: Iterable[str], key: Callable[[str], str] = str) -> None:
+        self._by_tail: dict[str, list[str]] = defaultdict(list)
+        for path in paths:
+            for tail in _tails(key(path)):
+                self._by_tail[tail].append(path)
+
+    def find(self, wanted: str) -> tuple[list[str], int]:
+        """The paths that share the longest tail with `wanted`, and how many steps that tail has."""
+        tail = next((tail for tail in _tails(wanted) if tail in self._by_tail), None)
+        return (self._by_tail[tail], tail.count("/") + 1) if tail else ([], 0)
+
+
+def _tails(path: str) -> list[str]:
+    steps = [step for step in plain(path).split("/") if step]
+    return ["/".join(steps[first:]) for first in range(len(steps))]
+
+
+def plain(name: str) -> str:
+    """A name as Windows and macOS would match it."""
+    return unicodedata.normalize("NFC", name.replace("\\", "/")).casefold()
 
 
 def list_tree(root: str, key: str, leave_out: str | None = None) -> Tree:
@@ -145,12 +120,9 @@ def words(name: str) -> tuple[str, ...]:
 
 
 def split_named(name: str) -> str | None:
-    """The split that a name ends in: `stage1_train` and `val_masks` name one, `test_tubes` and `train_val` do not."""
-    telling = [
-        word for word in words(name) if not word.isdigit() and word not in IMAGE_WORDS | MASK_WORDS | FILLER_WORDS
-    ]
-    named = {_SPLIT_WORDS[word] for word in telling if word in _SPLIT_WORDS}
-    return _SPLIT_WORDS.get(telling[-1]) if len(named) == 1 else None
+    """The split that a name holds: `stage1_train`, `val_masks` and `test_v2` name one, and `train_val` does not."""
+    named = {_SPLIT_WORDS[word] for word in words(name) if word in _SPLIT_WORDS}
+    return named.pop() if len(named) == 1 else None
 
 
 @lru_cache(4096)
@@ -174,6 +146,7 @@ def role_named(name: str) -> str | None:
     return "mask" if found & MASK_WORDS else "image" if found & IMAGE_WORDS else None
 
 
+@lru_cache(4096)
 def folder_role(folder: str) -> str | None:
     """The role of the deepest folder on this path that names one."""
     return next(filter(None, map(role_named, reversed(folder.split("/")))), None)

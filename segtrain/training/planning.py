@@ -28,7 +28,8 @@ def plan_for(config: Config, data: DataSet, device: torch.device, ranks: int, tr
     if not len(train.labels):
         counts = ", ".join(f"{len(part)} {name}" for name, part in data.splits.items())
         raise SegtrainError(
-            f"{data.config.root} has no object in any training image ({counts} images). Check data.root and the labels."
+            f"{data.config.root} has no object in any training image ({counts} images). Check the labels; "
+            "if all lie in a val or test folder, point data.root inside it."
         )
     if not len(val.counts):
         raise SegtrainError(

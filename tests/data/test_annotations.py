@@ -81,6 +81,26 @@ def test_coco_files_kept_elsewhere(tmp_path):
     assert_reads(load_dataset(tmp_path / "pictures", "val", **options), made[4:], NAMES)
 
 
+def test_coco_never_labels_a_namesake(tmp_path):
+    content = coco(made := scenes(), tmp_path / "images")
+    dump(tmp_path / "annotations/instances.json", content)
+    for scene in made:
+        for folder in ("annotations", "depth"):
+            save(tmp_path / folder / f"{scene.name}.png", scene.ids)
+    assert_reads(load_dataset(tmp_path), made, NAMES)
+    (tmp_path / "images/shot1.png").unlink()
+    with pytest.raises(SegtrainError, match=r"shot1\.png, which is missing"):
+        load_dataset(tmp_path)
+
+
+def test_a_set_of_nothing_but_crowds_is_asked_about(tmp_path):
+    content = coco(scenes(), tmp_path, "runs")
+    dump(tmp_path / "labels.json", content | {"annotations": [a | {"iscrowd": 1} for a in content["annotations"]]})
+    with pytest.raises(SegtrainError, match=r"data\.crowds=objects"):
+        load_dataset(tmp_path)
+    assert_reads(load_dataset(tmp_path, crowds="objects"), scenes(), NAMES)
+
+
 def test_crowds_are_kept_but_are_not_objects(tmp_path):
     content = coco(made := scenes(), tmp_path, "runs")
     content["annotations"][0]["iscrowd"] = 1
@@ -110,6 +130,7 @@ def test_yolo(tmp_path):
     made = scenes()
     (tmp_path / "labels/first/shot1.txt").unlink()
     made[0].boxes = []
+    save(tmp_path / "runs/val/val_batch0.jpg", made[0].image)
     assert_reads(load_dataset(tmp_path, "train"), made[:4], NAMES)
     assert_reads(load_dataset(tmp_path, "val"), made[4:], NAMES)
     (tmp_path / "labels/first/shot2.txt").write_text("0 10 10 30 10 30 30")

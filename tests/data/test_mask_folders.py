@@ -30,6 +30,10 @@ MANY_COLOURS = np.vstack([[0, 0, 0], np.random.default_rng(0).integers(1, 255, (
         ("{}/image.png", "{}/mask.png"),
         ("set/train/{}.png", "set/trainannot/{}.png"),
         ("imagesTr/{}_0000.png", "labelsTr/{}.png"),
+        ("rgb/{}.png", "masks/{}.png"),
+        ("images/train/{}.png", "masks/{}.png"),
+        ("leaf_segmentation/{}.tif", "leaf_segmentation/{}_mask.tif"),
+        ("{}.jpg", "{}.png"),
         ("images/mask_{}.png", "masks/mask_{}.png"),
     ],
 )
@@ -48,7 +52,9 @@ def test_folder_and_file_names(tmp_path, image, mask):
 
 
 @pytest.mark.parametrize("pattern", ["{split}/{role}", "{role}/{split}", "{split}_{role}"])
-@pytest.mark.parametrize("names", [("train", "val", "test"), ("Training", "Validation", "Testing")])
+@pytest.mark.parametrize(
+    "names", [("train", "val", "test"), ("Training", "Validation", "Testing"), ("train_v2", "valid_v2", "testA")]
+)
 def test_splits_above_or_below(tmp_path, pattern, names):
     made = scenes()
     for k, split in enumerate(names):
@@ -57,6 +63,22 @@ def test_splits_above_or_below(tmp_path, pattern, names):
         write(tmp_path, made[2 * k : 2 * k + 2], *folders)
     for k, split in enumerate(["train", "val", "test"]):
         assert_reads(load_dataset(tmp_path, split), made[2 * k : 2 * k + 2])
+
+
+def test_splits_from_lists(tmp_path):
+    write(tmp_path, made := scenes())
+    (tmp_path / "val.txt").write_bytes(b"\xef\xbb\xbfshot4\r\nC:\\data\\images\\SHOT5.png\r\n")
+    (tmp_path / "test_list.txt").write_text("images/shot6.png masks/shot6.png")
+    for split, part in (("train", made[:3]), ("val", made[3:5]), ("test", made[5:])):
+        assert_reads(load_dataset(tmp_path, split), part)
+
+
+def test_a_stray_copy_of_a_mask_is_a_fault_and_changes_no_other(tmp_path):
+    write(tmp_path, made := scenes(), mask="masks/{}_mask.png", values=lambda scene: scene.ids)
+    save(tmp_path / "masks/shot1_mask (1).png", made[0].ids)
+    with pytest.raises(SegtrainError, match=r"shot1_mask \(1\)"):
+        load_dataset(tmp_path)
+    assert_reads(load_dataset(tmp_path, skip_bad=True), made[1:])
 
 
 def test_two_unrelated_folders(tmp_path):
@@ -113,11 +135,12 @@ FORMS = {
     "alpha": (lambda s: np.dstack([0 * s.image, s.binary]), {}),
     "white on transparent white": (lambda s: np.dstack([0 * s.image + 255, s.binary]), {}),
     "palette with white first": (lambda s: 1 - s.binary // 255, {"palette": [[255] * 3, [0] * 3]}),
+    "a cut-out of the picture": (lambda s: np.dstack([np.roll(s.image, 12, (0, 1)), s.binary]), {}),
     "soft": (blurred, {"slack": 1}),
     "soft colour": (lambda s: np.dstack([blurred(s), blurred(s) // 2, 0 * s.ids]), {"slack": 1}),
     "JPEG": (lambda s: s.binary, {"mask": "masks/{}.jpg", "quality": 60, "slack": 1}),
     "JPEG colour": (lambda s: COLOURS[s.binary // 255], {"mask": "masks/{}.jpg", "slack": 1}),
-    "half the resolution": (lambda s: np.repeat(np.repeat(s.binary, 2, 0), 2, 1), {}),
+    "twice the resolution": (lambda s: np.repeat(np.repeat(s.binary, 2, 0), 2, 1), {}),
     "8-bit ids": (lambda s: s.ids, {}),
     "16-bit ids": (lambda s: s.ids.astype(np.uint16) * 1000, {}),
     "32-bit ids": (lambda s: (s.ids > 0) * (s.ids + np.int32(70000 * len(s.image))), {"mask": "masks/{}.tif"}),

@@ -2,7 +2,7 @@
 
 from segtrain.config import AUTO, DataConfig
 from segtrain.console import some
-from segtrain.data.layouts import cityscapes, coco, labelme, mask_folders, voc, yolo
+from segtrain.data.layouts import cityscapes, coco, labelme, mask_folders, split_lists, voc, yolo
 from segtrain.data.layouts.shapes import BoxesOnly
 from segtrain.data.records import Listing
 from segtrain.data.tree import Tree
@@ -29,6 +29,7 @@ def recognise(tree: Tree, config: DataConfig, annotations: str | None) -> Listin
         except BoxesOnly as error:  # There may be masks beside the boxes.
             boxes_only, listing = boxes_only or error, None
         if listing:
+            split_lists.apply(tree, listing)
             return listing
     if boxes_only:
         raise boxes_only

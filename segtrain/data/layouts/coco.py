@@ -1,7 +1,6 @@
 """COCO JSON, in COCO's own layout, Roboflow's, or anywhere else that its pictures can be found from."""
 
 import os
-import unicodedata
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from segtrain import rle
 from segtrain.data.layouts.shapes import BoxesOnly, well_formed
 from segtrain.data.mask_values import Reading
 from segtrain.data.records import Drawn, Labelled, Labels, Listing, Record
-from segtrain.data.tree import Tree, folder_role, parts, split_named, split_of, words
+from segtrain.data.tree import TailIndex, Tree, folder_role, parts, plain, split_named, split_of, words
 from segtrain.errors import BadFile, SegtrainError
 from segtrain.files import read_json
 from segtrain.structures import Mask, Size
@@ -53,12 +52,10 @@ def find(tree: Tree, annotations: str | None) -> Listing | None:
         if listing.problems:
             raise SegtrainError("\n".join(listing.problems))
         return None
-    by_name = defaultdict(list)
-    for name in tree.pictures:
-        by_name[_plain(name).rpartition("/")[2]].append(name)
+    index = TailIndex(tree.pictures)
     for path, content in files.items():
         with well_formed(path, "an entry"):
-            _add(listing, tree, by_name, path, content, named_split=not annotations)
+            _add(listing, tree, index, path, content, named_split=not annotations)
 
     sources: dict[tuple[str, str | None], str] = {}
     for record in listing.records:
@@ -85,7 +82,7 @@ def _discover(tree: Tree, listing: Listing) -> dict[str, Any]:
     files, boxes_only = {}, None
     for name in tree.ending(".json"):
         stem = parts(name)[1]
-        if stem in stems or {"captions", "keypoints", "panoptic", "stuff", "polygons"} & set(words(stem)):
+        if stem in stems or {"captions", "keypoints", "panoptic", "stuff"} & set(words(stem)):
             continue
         try:
             content = read_json(tree.path(name))
@@ -112,9 +109,7 @@ def _discover(tree: Tree, listing: Listing) -> dict[str, Any]:
     }
 
 
-def _add(
-    listing: Listing, tree: Tree, by_name: dict[str, list[str]], path: str, content: Any, named_split: bool
-) -> None:
+def _add(listing: Listing, tree: Tree, index: TailIndex, path: str, content: Any, named_split: bool) -> None:
     used = {annotation["category_id"] for annotation in content["annotations"]}
     categories = sorted(content["categories"], key=lambda category: category["id"])
     repeats = Counter(category["name"] for category in categories if category["id"] in used)
@@ -138,7 +133,7 @@ def _add(
 
     file_split = _split_of_file(tree, path) if named_split else None
     located = _locate(
-        [_image_name(image) for image in images.values()], by_name, os.path.relpath(path, tree.root), file_split
+        [_image_name(image) for image in images.values()], index, os.path.relpath(path, tree.root), file_split
     )
     for image, name in zip(images.values(), located):
         if name is None:
@@ -153,32 +148,33 @@ def _add(
         listing.category_ids[split] = ids
 
 
-def _locate(wanted: list[str], by_name: dict[str, list[str]], json_name: str, split: str | None) -> list[str | None]:
-    """Find each file name. Where several pictures bear it, the folder that serves most of the names decides."""
-    candidates = []
-    for name in wanted:
-        tail = name.split("/")
-        found = {}
-        for picture in by_name.get(tail[-1], ()):
-            own = _plain(picture).split("/")
-            shared = len(os.path.commonprefix([own[::-1], tail[::-1]]))
-            found[picture] = shared, "/".join(picture.split("/")[: len(own) - shared])
-        most = max((shared for shared, _ in found.values()), default=0)
-        candidates.append({base: picture for picture, (shared, base) in found.items() if shared == most})
-    votes = Counter(base for bases in candidates for base in bases)
-    home = parts(json_name)[0]
+def _locate(wanted: list[str], index: TailIndex, json_name: str, split: str | None) -> list[str | None]:
+    """Find each file name. Where several pictures bear it, the folder that best suits the whole file decides."""
+    found = [index.find(name) for name in wanted]
+    candidates = [{"/".join(path.split("/")[:-steps]): path for path in paths} for paths, steps in found]
+    votes, home = Counter(base for bases in candidates for base in bases), parts(json_name)[0]
 
-    def merit(base: str) -> tuple[bool, bool, int, int]:
-        nearness = len(os.path.commonprefix([base.split("/"), home.split("/")]))
-        return split is not None and split_of(base) == split, base == home, nearness, votes[base]
+    def in_split(base: str) -> bool:
+        return split is not None and split_of(base) == split
 
-    merits = {base: (*merit(base), folder_role(base) != "mask") for base in votes}
-    best = max(merits, key=merits.__getitem__, default="")
-    # A namesake in another split's folder is a different picture.
-    usable = [
-        {b: p for b, p in bases.items() if split_of(b) == split_of(best) or split is None} for bases in candidates
-    ]
-    return [bases.get(best) or (next(iter(bases.values())) if len(bases) == 1 else None) for bases in usable]
+    def merit(base: str) -> tuple[bool, bool, int, bool, bool, int]:
+        nearness, role = len(os.path.commonprefix([base.split("/"), home.split("/")])), folder_role(base)
+        return in_split(base), role != "mask", nearness, role == "image", base == home, votes[base]
+
+    merits = sorted(((merit(base), base) for base in votes), reverse=True)
+    best = merits[0][1] if merits and [rank for rank, _ in merits[:2]].count(merits[0][0]) == 1 else None
+    located = []
+    for bases in candidates:  # A namesake among masks, or another split's or file's pictures, is a different file.
+        alike = [path for base, path in bases.items() if best is None or merit(base)[:4] >= merit(best)[:4]]
+        located.append(bases[best] if best in bases else alike[0] if len(alike) == 1 else None)
+    # So is one that another entry names more exactly.
+    claims = {
+        path: name
+        for (_, name, path) in sorted(
+            (steps, name, path) for (_, steps), name, path in zip(found, wanted, located) if path
+        )
+    }
+    return [path if path and claims[path] == name else None for name, path in zip(wanted, located)]
 
 
 def _split_of_file(tree: Tree, path: str) -> str | None:
@@ -187,9 +183,4 @@ def _split_of_file(tree: Tree, path: str) -> str | None:
 
 
 def _image_name(image: Any) -> str:
-    return _plain(str(image.get("file_name"))) if isinstance(image, dict) else ""
-
-
-def _plain(name: str) -> str:
-    """A name as Windows and macOS would match it."""
-    return unicodedata.normalize("NFC", name.replace("\\", "/")).casefold()
+    return plain(str(image.get("file_name"))) if isinstance(image, dict) else ""

@@ -12,10 +12,10 @@ from PIL import Image
 from segtrain import rle
 from segtrain.data import label_maps, mask_files
 from segtrain.data.layouts.pairing import pair
-from segtrain.data.layouts.shapes import BoxesOnly, well_formed
+from segtrain.data.layouts.shapes import BoxesOnly, pictures_beside, well_formed
 from segtrain.data.mask_values import Reading
-from segtrain.data.records import Drawn, Labelled, Labels, Listing, Record
-from segtrain.data.tree import Tree, folder_role, parts, split_of
+from segtrain.data.records import Drawn, Labelled, Labels, Listing, Record, no_picture
+from segtrain.data.tree import Tree, parts, split_of
 from segtrain.errors import BadFile
 from segtrain.files import read_json
 from segtrain.structures import Mask, Size
@@ -47,15 +47,13 @@ def find(tree: Tree) -> Listing | None:
         return None
     if {shape.get("shape_type") for shapes in looked_at.values() for shape in shapes} == {"rectangle"}:
         raise BoxesOnly(tree.path(next(iter(looked_at))))
-    pictures = [name for name in tree.pictures if folder_role(parts(name)[0]) != "mask"]
+    pictures = pictures_beside(tree, files)
     pairs, orphans = pair(pictures, files, exact=True)
     listing = Listing("LabelMe", [])
     for name in pictures:
         labels = ShapeFile(tree.path(pairs[name][0].name)) if name in pairs else None
         listing.records.append(Record(tree.path(name), name, split_of(parts(name)[0]), labels))
-    for name in orphans:
-        if _shapes(tree.path(name)):
-            listing.problems.append(f"{tree.path(name)}: has no picture. Put the picture back, or remove the labels.")
+    listing.problems += [no_picture(tree.path(name)) for name in orphans if _shapes(tree.path(name))]
     return listing
 
 

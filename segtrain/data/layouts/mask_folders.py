@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import islice
 
 import numpy as np
@@ -12,10 +12,12 @@ from segtrain.data import mask_files
 from segtrain.data.layouts.pairing import Match, pair
 from segtrain.data.mask_files import Coded
 from segtrain.data.mask_values import Reading
-from segtrain.data.records import MAX_OBJECTS, OBJECT, Drawn, Labelled, Labels, Listing, Record
+from segtrain.data.records import MAX_OBJECTS, OBJECT, Drawn, Labelled, Labels, Listing, Record, no_picture
 from segtrain.data.tree import IMAGE_WORDS, MASK_WORDS, Tree, folder_role, parts, split_of, words
 from segtrain.errors import BadFile, SegtrainError
 from segtrain.structures import Mask, Size
+
+_PREVIEWS = re.compile(r"(?<![a-z])(viz|visuali[sz]ation|overlays?)(?![a-z])", re.I)  # labels drawn for the eye
 
 
 @dataclass(slots=True)
@@ -29,21 +31,7 @@ class MaskFile(Labels):
 
     def read(self, picture_size: Size, reading: Reading) -> Drawn:
         coded = _codes(self.path, reading)
-        name = reading.only_name or OBJECT
-        regions = (
-            mask_files.by_value(coded.codes, (reading.background, reading.void)) if reading.kind != "binary" else ()
-        )
-        if reading.kind == "binary":
-            found = (Labelled(name, part) for part in mask_files.components(_foreground(coded, reading)))
-        elif reading.kind == "instances":
-            found = (Labelled(name, region) for _, region in regions)
-        else:
-            found = (
-                Labelled(reading.names[code], part)
-                for code, region in regions
-                for part in mask_files.components(region)
-            )
-        objects = list(islice(found, MAX_OBJECTS + 1))
+        objects = list(islice(_objects(coded, reading), MAX_OBJECTS + 1))
         if reading.void is not None and (void := Mask.tight(coded.codes == reading.void)).pixels.size:
             objects.append(Labelled(None, void, True))
         return Drawn(coded.size, objects, coded.lossy)
@@ -51,7 +39,7 @@ class MaskFile(Labels):
 
 @dataclass(slots=True)
 class MaskFiles(Labels):
-    """Binary files, each with its class name and whether it holds one object or all of that class."""
+    """Several files, each with its class name and whether it holds one object or all of that class."""
 
     path: str
     files: list[tuple[str, str | None, bool]]
@@ -67,70 +55,81 @@ class MaskFiles(Labels):
                 raise BadFile(
                     path, f"is not the size of {self.path}, which labels the same picture. Export both again."
                 )
-            region, lossy = _foreground(coded, reading), lossy or coded.lossy
-            masks = [region] if one_object and region.pixels.size else mask_files.components(region)
-            objects += [Labelled(name or reading.only_name or OBJECT, mask) for mask in islice(masks, MAX_OBJECTS + 1)]
+            found = list(islice(_objects(coded, reading), MAX_OBJECTS + 1))
+            if one_object and found and reading.kind == "binary":
+                found = [found[0]._replace(mask=mask_files.union([one.mask for one in found]))]
+            objects += [one._replace(class_name=name or one.class_name) for one in found]
+            lossy |= coded.lossy
+        masks = [one.mask for one in objects]
+        if masks and not reading.forced and mask_files.union(masks).area < 0.6 * sum(mask.area for mask in masks):
+            raise BadFile(
+                self.path,
+                f"mostly overlaps the picture's other masks, such as {self.files[-1][0]}. If they are copies or "
+                f"rivals, keep one (data.mask_folder picks a folder); if all count, set data.masks={reading.kind}.",
+            )
         return Drawn(size or picture_size, objects, lossy)
 
 
 def find(tree: Tree, mask_folder: str | None) -> Listing | None:
-    pictures, masks, renamed = _sort_out(tree.pictures, mask_folder)
-    if not masks or not pictures:
+    files = [name for name in tree.pictures if not _PREVIEWS.search(name)] or tree.pictures
+    best: tuple[list[str], dict[str, str], dict[str, list[Match]], list[str]] | None = None
+    for pictures, masks in _sortings(files, mask_folder):
+        if pictures and masks:
+            pairs, orphans = pair(pictures, list(masks))
+            best = (pictures, masks, pairs, orphans) if not best or len(pairs) > len(best[2]) else best
+            if not orphans and 2 * len(pairs) > len(pictures):
+                break
+    if not best:
         return None
-    pairs, orphans = pair(pictures, masks)
-    listing = Listing("images and masks", [])
-    paths = {name: tree.path(renamed.get(name, name)) for name in masks}
-    listing.problems += [
-        f"{paths[name]}: this mask has no picture. Put the picture back, or remove the mask." for name in orphans
-    ]
+    pictures, masks, pairs, orphans = best
+    paths = {name: tree.path(real) for name, real in masks.items()}
+    listing = Listing("images and masks", [], [no_picture(paths[name]) for name in orphans])
     rests = [match.rest for matches in pairs.values() for match in matches if match.rest is not None]
     named = bool(rests) and _name_classes(rests)
-    if not named and all(len(matches) == 1 for matches in pairs.values()):  # as in `a/image.png` and `a/mask.png`
-        pairs, rests = {picture: [Match(matches[0].name)] for picture, matches in pairs.items()}, []
-    if rests:
-        listing.mask_kind = "binary"
-        listing.layout = "images and several masks to each" + (", with classes from their names" if named else "")
+    # One file each, as in `a/image.png` and `a/mask.png`, is an ordinary mask whatever its name.
+    if rests and (named or any(len(matches) > 1 for matches in pairs.values())):
+        listing.several_masks = True
+        listing.layout = "images and several masks to each" + ", with classes from their names" * named
 
     for picture in pictures:
         matches, labels = pairs.get(picture, []), None
-        if len(whole := [paths[match.name] for match in matches if match.rest is None]) > 1 and not rests:
+        if len(whole := [paths[match.name] for match in matches if match.rest is None]) > 1:
             raise SegtrainError(
                 f"{whole[0]} and {whole[1]} are both masks of {picture}. "
                 "Name the folder to use with data.mask_folder, or remove one."
             )
-        if matches and rests:
-            files = [(paths[match.name], *_meaning(match, named, len(matches))) for match in matches]
-            labels = MaskFiles(files[0][0], files)
-        found = labels or (MaskFile(whole[0]) if whole else None)
+        if matches and listing.several_masks:
+            labels = MaskFiles(
+                paths[matches[0].name],
+                [(paths[match.name], *_meaning(match, named, len(matches))) for match in matches],
+            )
+        found = labels or (MaskFile(paths[matches[0].name]) if matches else None)
         listing.records.append(Record(tree.path(picture), picture, split_of(parts(picture)[0]), found))
     return listing
 
 
-def _sort_out(files: list[str], mask_folder: str | None) -> tuple[list[str], list[str], dict[str, str]]:
-    """Pictures, masks, and the real names of masks that are paired as if their folder were called `masks`."""
-    role = lru_cache(None)(folder_role)
-    roles = {name: role(parts(name)[0]) for name in files}
-    renamed = {}
+def _sortings(files: list[str], mask_folder: str | None) -> Iterator[tuple[list[str], dict[str, str]]]:
+    """Ways to tell pictures from masks, the likeliest first. Masks map the name to pair by to the real one."""
+
+    def apart(masks: list[str]) -> tuple[list[str], dict[str, str]]:
+        chosen = dict(zip(masks, masks))
+        return [name for name in files if name not in chosen], chosen
+
+    in_folders = apart([name for name in files if folder_role(parts(name)[0]) == "mask"])
     if mask_folder:
         pattern = re.compile(rf"(?<![^/]){re.escape(mask_folder.strip('/'))}/", re.I)
-        renamed = {pattern.sub(_as_masks, name): name for name in files if pattern.search(name)}
-        masks, rest = list(renamed), [name for name in files if roles[name] != "mask" and not pattern.search(name)]
-    elif {"mask"} < set(roles.values()):
-        masks, rest = (
-            [name for name in files if roles[name] == "mask"],
-            [name for name in files if roles[name] != "mask"],
-        )
-    else:  # Side by side: masks are those with the mask word that fewest names share.
-        held = {name: MASK_WORDS.intersection(words(parts(name)[1])) for name in files}
-        common = {
-            word for word, count in Counter(w for found in held.values() for w in found).items() if count == len(files)
-        }
-        masks, rest = (
-            [name for name in files if held[name] - common],
-            [name for name in files if not held[name] - common],
-        )
-        return rest, masks, renamed
-    return rest, masks, renamed
+        pictures = [name for name in in_folders[0] or files if not pattern.search(name)]
+        yield pictures, {pattern.sub(_as_masks, name): name for name in files if pattern.search(name)}
+        return
+    yield in_folders
+    held = {name: MASK_WORDS.intersection(words(parts(name)[1])) for name in files}
+    counts = Counter(word for found in held.values() for word in found)
+    telling = {word for word, count in counts.items() if len(files) / 10 <= count < len(files)}
+    yield apart([name for name in files if held[name] & telling])
+    for word, _ in counts.most_common(2):
+        yield apart([name for name in files if word in held[name]])
+    photos = {parts(name) for name in files if name.lower().endswith((".jpg", ".jpeg"))}
+    yield apart([name for name in files if parts(name) in photos and not name.lower().endswith((".jpg", ".jpeg"))])
 
 
 def _as_masks(found: re.Match) -> str:
@@ -143,6 +142,8 @@ def _class_words(rest: str) -> list[str]:
 
 def _name_classes(rests: list[str]) -> bool:
     """`cat_1` and `dog` name classes; numbers, hashes and single letters only tell files apart."""
+    if all(rest.endswith("/") for rest in rests):
+        return True
     names = {" ".join(_class_words(rest)) for rest in rests}
     plain = all(re.fullmatch(r"\d*[\W_]*[^\d]+[\d\W_]*", rest) for rest in rests)
     return plain and min(map(len, names)) >= 2 and len(names) <= max(2, len(rests) // 2)
@@ -152,12 +153,24 @@ def _meaning(match: Match, named: bool, files: int) -> tuple[str | None, bool]:
     """A file's class, and whether it is one object. One named for a class alone holds all of that class."""
     if match.rest is None:
         return None, files > 1
+    if named and match.rest.endswith("/"):
+        return match.rest[:-1], False
     return (" ".join(_class_words(match.rest)), bool(re.search(r"\d", match.rest))) if named else (None, True)
 
 
 def _codes(path: str, reading: Reading) -> Coded:
     coded = mask_files.read_codes(path)
     return coded.by_colour() if reading.by_colour else coded
+
+
+def _objects(coded: Coded, reading: Reading) -> Iterator[Labelled]:
+    name = reading.only_name or OBJECT
+    if reading.kind == "binary":
+        return (Labelled(name, part) for part in mask_files.components(_foreground(coded, reading)))
+    regions = mask_files.by_value(coded.codes, (reading.background, reading.void))
+    if reading.kind == "instances":
+        return (Labelled(name, region) for _, region in regions)
+    return (Labelled(reading.names[code], part) for code, region in regions for part in mask_files.components(region))
 
 
 def _foreground(coded: Coded, reading: Reading) -> Mask:

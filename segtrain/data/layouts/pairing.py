@@ -1,8 +1,8 @@
 """Which label files belong to which picture, by name alone."""
 
+import itertools
 import os
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import lru_cache
@@ -14,12 +14,14 @@ from segtrain.data.tree import (
     MASK_WORDS,
     is_split_word,
     parts,
+    plain,
     role_named,
     split_named,
     split_of,
     words,
 )
 from segtrain.errors import SegtrainError
+from segtrain.pictures import EXTENSIONS
 
 _TOKEN = re.compile(r"\d+|[^\W\d_]+")
 _SILENT = IMAGE_WORDS | MASK_WORDS | FILLER_WORDS
@@ -28,7 +30,7 @@ Key = Callable[[str], Hashable]
 
 class Match(NamedTuple):
     name: str
-    rest: str | None = None  # for one file among a picture's several: the part of its path that tells it apart
+    rest: str | None = None  # for one file among a picture's several: what tells it apart; a folder ends in /
 
 
 def pair(pictures: list[str], labels: list[str], exact: bool = False) -> tuple[dict[str, list[Match]], list[str]]:
@@ -41,21 +43,30 @@ def pair(pictures: list[str], labels: list[str], exact: bool = False) -> tuple[d
     stems: list[tuple[Key, Key]] = [(_stem, _stem)]
     if not exact:
         stems += [(_telling, _telling), (_without_affixes(pictures), _without_affixes(labels))]
-    for place in (_place, _loose_place):
-        for picture_key, label_key in stems:
-            index = _index(pictures, lambda name: (place(parts(name)[0]), picture_key(name))) if labels else {}  # noqa: B023
-            taken, left = set(pairs), []
-            for label in labels:
-                key = place(parts(label)[0]), label_key(label)
-                owners = index.get(key, ()) if key[1] else ()
-                if len(owners) > 1 and picture_key is _stem and place is _place:
-                    raise SegtrainError(f"{label} fits both {owners[0]} and {owners[1]}. Remove or rename one of them.")
-                if len(owners) == 1 and (owners[0] not in taken or label_key is _telling):
-                    pairs[owners[0]].append(Match(label))
-                else:
-                    left.append(label)
-            labels = left
-    return pairs, labels if exact or not labels else _pair_several(pictures, labels, pairs)
+
+    def by(place: Key, picture_key: Key, label_key: Key, labels: list[str]) -> list[str]:
+        index = _index(pictures if labels else [], lambda name: (place(parts(name)[0]), picture_key(name)))
+        taken, left = {picture: parts(found[0].name)[0] for picture, found in pairs.items()}, []
+        for label in labels:
+            key = place(parts(label)[0]), label_key(label)
+            owners = index.get(key, ()) if key[1] else ()
+            if len(owners) > 1 and picture_key is _stem and place is _place:
+                raise SegtrainError(f"{label} fits both {owners[0]} and {owners[1]}. Remove or rename one of them.")
+            if len(owners) == 1 and (taken.get(owners[0]) != parts(label)[0] or label_key is _telling):
+                pairs[owners[0]].append(Match(label))
+            else:
+                left.append(label)
+        return left
+
+    for place, keys in itertools.product((_place, _loose_place), stems):
+        labels = by(place, *keys, labels)
+    if labels and not exact:
+        labels = _pair_several(pictures, labels, pairs)
+    # Only if nothing has paired are the folders' names (`rgb` and `masks`), or a split on one side only, let go.
+    for last_resort in (split_of, lambda folder: _loose_place(folder)[1], lambda _folder: None):
+        for keys in stems[:2] if not pairs else ():
+            labels = by(last_resort, *keys, labels)
+    return pairs, labels
 
 
 def _pair_several(pictures: list[str], labels: list[str], pairs: dict[str, list[Match]]) -> list[str]:
@@ -69,19 +80,19 @@ def _pair_several(pictures: list[str], labels: list[str], pairs: dict[str, list[
         [],
     )
     for label in labels:
-        (folder, stem), plain = parts(label), _stem(label)
+        (folder, stem), own = parts(label), _stem(label)
         split, steps = place = _loose_place(folder)
         above = split, steps[:-1]
         guesses = (
-            [(by_stem.get((above, steps[-1])), stem), (by_stem.get((above, plain)), folder.rpartition("/")[2])]
+            [(by_stem.get((above, steps[-1])), stem), (by_stem.get((above, own)), folder.rpartition("/")[2] + "/")]
             if steps
             else []
         )
-        if steps and steps[-1] != plain:
+        if steps and steps[-1] != own:
             guesses.append((by_place.get(place), stem))
         if not same_names:
-            cuts = [found.start() for found in re.finditer(r"[\W_]", plain)][::-1]
-            guesses += [(by_stem.get((place, plain[:cut])), plain[cut + 1 :]) for cut in cuts]
+            cuts = [found.start() for found in re.finditer(r"[\W_]", own)][::-1]
+            guesses += [(by_stem.get((place, own[:cut])), own[cut + 1 :]) for cut in cuts]
         owner, rest = next(((found[0], rest) for found, rest in guesses if found and len(found) == 1), (None, ""))
         if owner is None or (same_names and owner in whole):
             orphans.append(label)
@@ -97,10 +108,6 @@ def _index(names: list[str], key: Key) -> dict[Hashable, list[str]]:
     return dict(index)
 
 
-def _plain(text: str) -> str:
-    return unicodedata.normalize("NFC", text).casefold()
-
-
 @lru_cache(4096)
 def _place(folder: str) -> tuple[str | None, tuple[str, ...]]:
     """A folder's split and its other names: the same for `site1_images/train` and `train/site1_masks`."""
@@ -108,7 +115,7 @@ def _place(folder: str) -> tuple[str | None, tuple[str, ...]]:
     for step in filter(None, folder.split("/")):
         if role_named(step) or split_named(step):
             step = " ".join(word for word in words(step) if word not in _SILENT and not is_split_word(word))
-        steps.append(_plain(step))
+        steps.append(plain(step))
     return split_of(folder), tuple(filter(None, steps))
 
 
@@ -116,11 +123,13 @@ def _place(folder: str) -> tuple[str | None, tuple[str, ...]]:
 def _loose_place(folder: str) -> tuple[str | None, tuple[str, ...]]:
     """As `_place`, with all of a role's folder name dropped: the same for `PNGImages` and `PedMasks`."""
     steps = (step for step in folder.split("/") if step and not (role_named(step) or split_named(step)))
-    return split_of(folder), tuple(map(_plain, steps))
+    return split_of(folder), tuple(map(plain, steps))
 
 
 def _stem(name: str) -> str:
-    return _plain(parts(name)[1])
+    """`a.jpg.png` labels `a.jpg`."""
+    stem = plain(parts(name)[1])
+    return stem.rpartition(".")[0] if stem.endswith(EXTENSIONS) else stem
 
 
 def _tokens(name: str) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Pascal VOC: JPEGImages, SegmentationObject, SegmentationClass and ImageSets."""
+"""Pascal VOC: JPEGImages, SegmentationObject and SegmentationClass."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -8,34 +8,15 @@ import numpy as np
 from segtrain.data import label_maps, mask_files
 from segtrain.data.layouts.mask_folders import MaskFile
 from segtrain.data.mask_values import Reading
-from segtrain.data.records import OBJECT, Drawn, Labelled, Labels, Listing, Record
-from segtrain.data.tree import Tree, folder_role, parts, split_named, split_of
+from segtrain.data.records import OBJECT, Drawn, Labelled, Labels, Listing, Record, no_picture
+from segtrain.data.tree import Tree, folder_role, parts, split_of
 from segtrain.errors import BadFile
-from segtrain.files import read_text
 from segtrain.structures import Mask, Size
 
-_PASCAL_CLASSES = [
-    "aeroplane",
-    "bicycle",
-    "bird",
-    "boat",
-    "bottle",
-    "bus",
-    "car",
-    "cat",
-    "chair",
-    "cow",
-    "diningtable",
-    "dog",
-    "horse",
-    "motorbike",
-    "person",
-    "pottedplant",
-    "sheep",
-    "sofa",
-    "train",
-    "tvmonitor",
-]
+_PASCAL_CLASSES = (
+    "aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike person pottedplant "
+    "sheep sofa train tvmonitor"
+).split()
 
 
 @dataclass(slots=True)
@@ -85,8 +66,7 @@ def find(tree: Tree) -> Listing | None:
     if not objects and not classes:
         return None
 
-    splits = _image_sets(tree)
-    listing = Listing("Pascal VOC", [], mask_kind="classes")
+    listing = Listing("Pascal VOC", [], class_masks=True)
     for key, name in pictures.items():
         labels: Labels | None = None
         if key in objects and classes and key not in classes:
@@ -96,25 +76,10 @@ def find(tree: Tree) -> Listing | None:
             labels = ObjectMask(tree.path(objects[key]), tree.path(classes[key]) if classes else None)
         elif key in classes:
             labels = MaskFile(tree.path(classes[key]))
-        listing.records.append(Record(tree.path(name), name, splits.get(key) or split_of(parts(name)[0]), labels))
-    for key, name in (classes | objects).items():
-        if key not in pictures:
-            listing.problems.append(
-                f"{tree.path(name)}: this mask has no picture. Put the picture back, or remove the mask."
-            )
+        listing.records.append(Record(tree.path(name), name, split_of(parts(name)[0]), labels))
+    listing.problems += [
+        no_picture(tree.path(name)) for key, name in (classes | objects).items() if key not in pictures
+    ]
     if any(year in tree.path(home) for home, _ in pictures for year in ("VOC2007", "VOC2012")):
         listing.label_map = label_maps.LabelMap("Pascal VOC", False, ["background", *_PASCAL_CLASSES])
     return listing
-
-
-def _image_sets(tree: Tree) -> dict[tuple[str, str], str]:
-    """The split of each (home folder, name). Lists under Segmentation win over those for boxes."""
-    lists = [name for name in tree.ending(".txt") if "imagesets/" in name.lower() and "_" not in parts(name)[1]]
-    splits = {}
-    for name in [name for name in lists if "/segmentation/" in name.lower()] or lists:
-        if split := split_named(parts(name)[1]):
-            home = name[: name.lower().index("imagesets/")].rstrip("/")
-            for line in read_text(tree.path(name)).splitlines():
-                entry = line.strip().replace("\\", "/").casefold()
-                splits[home, entry] = splits[home, entry.rpartition(".")[0]] = split
-    return splits

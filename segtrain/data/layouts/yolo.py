@@ -1,16 +1,18 @@
 """YOLO segmentation: a text file of polygons for each picture, and class names in data.yaml."""
 
-import os
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from segtrain import rle
+from segtrain.console import some
 from segtrain.data import label_maps
-from segtrain.data.layouts.shapes import BoxesOnly, well_formed
+from segtrain.data.layouts.pairing import pair
+from segtrain.data.layouts.shapes import BoxesOnly, pictures_beside, well_formed
 from segtrain.data.mask_values import Reading
-from segtrain.data.records import SPLITS, Drawn, Labelled, Labels, Listing, Record
-from segtrain.data.tree import Tree, folder_role, parts, split_named, split_of
+from segtrain.data.records import SPLITS, Drawn, Labelled, Labels, Listing, Record, no_picture
+from segtrain.data.tree import TailIndex, Tree, parts, split_named, split_of
 from segtrain.errors import BadFile
 from segtrain.files import read_text, read_yaml
 from segtrain.structures import Size
@@ -41,36 +43,32 @@ class PolygonFile(Labels):
 
 
 def find(tree: Tree) -> Listing | None:
-    texts = {
-        _key(name): name for name in tree.ending(".txt") if not label_maps.FILE_NAME.fullmatch(name.rpartition("/")[2])
-    }
-    pictures = [name for name in tree.pictures if folder_role(parts(name)[0]) != "mask"] if texts else []
-    paired = [tree.path(texts[key]) for key in map(_key, pictures) if key in texts]
-    lengths = [len(line.split()) for path in paired[:: len(paired) // 50 + 1] for line in _numeric_lines(path)]
-    if not lengths:
+    texts = [name for name in tree.ending(".txt") if not label_maps.FILE_NAME.fullmatch(name.rpartition("/")[2])]
+    if not any(_numeric_lines(tree.path(name)) for name in texts):
         return None
-    if max(lengths) <= 6:
-        raise BoxesOnly(paired[0])
+    pictures = pictures_beside(tree, texts)
+    pairs, orphans = pair(pictures, texts, exact=True)
+    filled = (lines for matches in pairs.values() if (lines := _numeric_lines(tree.path(matches[0].name))))
+    longest = max((len(line.split()) for lines in islice(filled, 200) for line in lines), default=0)
+    if not longest:
+        return None
+    if longest <= 6:
+        raise BoxesOnly(tree.path(next(iter(pairs.values()))[0].name))
 
     names, splits = _settings(tree)
     listing = Listing("YOLO polygons", [], class_order=list(names.values()), unlabelled_is_background=True)
-    keys = set()
+    # Pictures elsewhere, such as the plots of an earlier run, are no part of the data set.
+    in_use = {parts(name)[0] for name in pairs} | splits.keys()
+    if strays := [name for name in pictures if parts(name)[0] not in in_use]:
+        listing.notes.append(f"{len(strays)} pictures in folders without labels are left out: {some(strays)}")
     for name in pictures:
-        keys.add(key := _key(name))
-        split = splits.get(name) or splits.get(parts(name)[0]) or split_of(parts(name)[0])
-        labels = PolygonFile(tree.path(texts[key]), names) if key in texts else None
-        listing.records.append(Record(tree.path(name), name, split, labels))
-        listing.category_ids.setdefault(split, {class_name: number for number, class_name in names.items()})
-    for key, name in texts.items():
-        if key not in keys and (folder_role(parts(name)[0]) == "mask" or _numeric_lines(tree.path(name))):
-            listing.problems.append(f"{tree.path(name)}: has no picture. Put the picture back, or remove the labels.")
+        if (folder := parts(name)[0]) in in_use:
+            labels = PolygonFile(tree.path(pairs[name][0].name), names) if name in pairs else None
+            listing.records.append(Record(tree.path(name), name, splits.get(folder) or split_of(folder), labels))
+    ids = {class_name: number for number, class_name in names.items()}
+    listing.category_ids = {record.split: ids for record in listing.records}
+    listing.problems += [no_picture(tree.path(name)) for name in orphans if _numeric_lines(tree.path(name))]
     return listing
-
-
-def _key(name: str) -> tuple[str, str]:
-    """The same for `images/train/a.jpg` and `labels/train/a.txt`."""
-    folder, stem = parts(name.casefold())
-    return "/".join(part for part in folder.split("/") if part not in ("images", "labels")), stem
 
 
 def _numeric_lines(path: str) -> list[str]:
@@ -83,10 +81,14 @@ def _numeric_lines(path: str) -> list[str]:
 
 
 def _settings(tree: Tree) -> tuple[dict[int, str], dict[str, str]]:
-    """Class names, and the split of each folder or picture that the settings name."""
+    """Class names, and the split of each folder that the settings name."""
     for name in sorted(tree.ending(".yaml", ".yml"), key=lambda name: (name.count("/"), parts(name)[1] != "data")):
         settings = read_yaml(tree.path(name))
         if isinstance(settings, dict) and "names" in settings:
+            if "kpt_shape" in settings:
+                raise BadFile(
+                    tree.path(name), "describes keypoints, not outlines. Export the labels as polygons or masks."
+                )
             with well_formed(tree.path(name), "an entry"):
                 names = settings["names"]
                 numbered = names.items() if isinstance(names, dict) else enumerate(names)
@@ -98,17 +100,10 @@ def _settings(tree: Tree) -> tuple[dict[int, str], dict[str, str]]:
 
 
 def _splits(tree: Tree, settings: dict) -> dict[str, str]:
-    """The paths in data.yaml are often another machine's, so each is matched to the tree by its longest tail."""
-    known = {*tree.files, *(parts(name)[0] for name in tree.pictures)}
-
-    def local(path: str) -> str | None:
-        steps = os.path.normpath(path.strip().replace("\\", "/")).split(os.sep)
-        return next((tail for first in range(len(steps)) if (tail := "/".join(steps[first:])) in known), None)
-
-    splits: dict[str, str] = {}
-    for split in SPLITS:  # Where train and val are one folder, it is training data.
+    folders, splits = TailIndex({parts(name)[0] for name in tree.pictures}), {}
+    for split in reversed(SPLITS):  # Where train and val are one folder, it is training data.
         entries = next((value for key, value in settings.items() if split_named(str(key)) == split), None) or []
-        for entry in filter(None, map(local, [entries] if isinstance(entries, str) else entries)):
-            listed = map(local, read_text(tree.path(entry)).splitlines()) if entry.lower().endswith(".txt") else [entry]
-            splits = dict.fromkeys(filter(None, listed), split) | splits
+        for found, _ in map(folders.find, [entries] if isinstance(entries, str) else entries):
+            if len(found) == 1 and split_of(found[0]) in (None, split):
+                splits[found[0]] = split
     return splits
