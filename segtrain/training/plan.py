@@ -91,7 +91,7 @@ def _plan_scale(plan: Plan, profile: Profile, effort: float) -> None:
     long_sides, sides = profile.image_sizes.max(1), profile.object_sides
     shares = sides / long_sides[profile.owners]
     reach = float(np.quantile(profile.object_sizes.max(1) / long_sides[profile.owners], 0.97))
-    usual, small = _between(20, 56, effort), _between(5, 16, effort)
+    usual, small = _between(29, 56, effort), _between(8, 16, effort)
     objects_are_small = reach < 0.4
 
     def zoom(sizes: np.ndarray) -> float:
@@ -101,9 +101,9 @@ def _plan_scale(plan: Plan, profile: Profile, effort: float) -> None:
         native = float(np.median(long_sides))
         # Microscopes keep objects' size in pixels across images; cameras keep their share of the frame.
         if objects_are_small and np.log(sides).std() <= 1.15 * np.log(shares).std():
-            scale = min(zoom(sides), _between(1.25, 2.5, effort))
+            scale = min(zoom(sides), _between(2, 3, effort))
             scale = max(scale, min(1, _between(192, 640, effort) / native))
-            scale = 1.0 if 0.7 < scale < 1.3 else float(f"{scale:.2g}")
+            scale = 1.0 if 0.8 < scale < 1.2 else float(f"{scale:.2g}")
             plan.choose(
                 "data.scale",
                 scale,
@@ -122,7 +122,7 @@ def _plan_scale(plan: Plan, profile: Profile, effort: float) -> None:
             )
         if objects_are_small:
             largest = np.quantile(profile.object_sizes.max(1) * _factors(plan, profile)[profile.owners], 0.97)
-            crop = round_up(max(_between(160, 640, effort), min(2 * largest, 1024)), 32)
+            crop = round_up(max(_between(160, 640, effort), min(1.6 * largest, 1024)), 32)
             plan.choose("augment.crop", crop, f"objects span up to {largest:.0f} px, so a window holds them whole")
     plan.choose(
         "augment.crop", None, "whole images" + (f": objects reach {reach:.0%} of one" if not objects_are_small else "")
@@ -169,7 +169,7 @@ def _plan_counts(plan: Plan, profile: Profile, val: Profile, effort: float, hard
     )
     plan.choose("model.positive_fraction", 0.25, "stock's")
     plan.choose(
-        "model.mask_rois", round(_between(8, 64, effort)), "each costs as much as 37 box RoIs; longer runs get more"
+        "model.mask_rois", round(_between(4, 64, effort)), "each costs as much as 37 box RoIs; longer runs get more"
     )
     batch = min(8 if hardware.gpu else round(_between(2, 8, effort)), max(2, int((whole / seen).sum()) // 4))
     plan.choose(
@@ -214,7 +214,7 @@ def _plan_optimiser(plan: Plan, trained_heads: bool) -> None:
     if plan["train.optimizer"] == "sgd":
         plan.choose("train.lr", 0.0025 * batch, "the tutorial's 0.005 for two images, in proportion")
         plan.choose("train.weight_decay", 0.0005, "the tutorial's")
-    rate = (1.5e-4 if trained_heads else 3e-4) * min(batch / 2, 16) ** 0.5 * min(1, 1000 / plan.steps) ** 0.25
+    rate = (2e-4 if trained_heads else 6e-4) * min(batch / 2, 16) ** 0.3 * min(1, 400 / plan.steps) ** 0.25
     plan.choose(
         "train.lr",
         float(f"{rate:.2g}"),
@@ -224,7 +224,7 @@ def _plan_optimiser(plan: Plan, trained_heads: bool) -> None:
     plan.choose(
         "train.backbone_lr_factor", 1.0 if scratch else 0.3, "all is new" if scratch else "keeps pretrained features"
     )
-    plan.choose("train.warmup_steps", min(round(plan.steps / 20), 500), "a twentieth of the run")
+    plan.choose("train.warmup_steps", min(round(max(plan.steps / 20, min(plan.steps / 4, 15))), 500), "about a twentieth of the run")
 
 
 def _plan_regularisation(plan: Plan, profile: Profile) -> None:
