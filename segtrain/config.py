@@ -224,6 +224,8 @@ def _checked(key: str, value: Any) -> Any:
         value = os.fspath(value)
     elif isinstance(value, tuple):
         value = list(value)
+    elif hasattr(value, "tolist"):  # NumPy's numbers fit neither YAML nor a checkpoint.
+        value = value.tolist()
     kinds = _alternatives(TYPES[key])
     if value == AUTO == defaults()[key] or any(_fits(value, kind) for kind in kinds):
         return value

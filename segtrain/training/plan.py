@@ -229,7 +229,7 @@ def _plan_optimiser(plan: Plan, trained_heads: bool) -> None:
 
 def _plan_regularisation(plan: Plan, profile: Profile) -> None:
     whole, seen = _pixels(plan, profile)
-    passes = plan.steps * plan["train.batch_size"] / (whole / seen).sum()
+    passes = plan.steps * plan["train.batch_size"] / (len(whole) * np.median(whole / seen))
     strength = float(np.clip(math.log(passes / 4) / math.log(25), 0, 1))  # 0 at 4 passes, 1 at 100
     why = f"the run makes about {passes:.0f} passes over the data"
     widest = 0.4 if plan["data.scale"] else 0.7

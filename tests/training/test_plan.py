@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import yaml
 
 from segtrain.config import AUTO, configure
 from segtrain.data.profile import Profile
@@ -87,7 +88,8 @@ def test_any_plan_is_valid_explained_and_its_own_fixed_point(seed):
         for key, value in made.values.items()
         if value == AUTO and key.startswith(("model.", "augment.")) and key != "model.weights"
     ]
-    assert make_plan(configure(made.values), data, data, hardware, False).values == made.values
+    saved = yaml.safe_load(yaml.safe_dump(configure(made.values).flat()))
+    assert make_plan(configure(saved), data, data, hardware, False).values == made.values
 
 
 def test_rare_classes_are_repeated():
