@@ -10,11 +10,22 @@ from segtrain.devices import autocast
 from segtrain.model import boxes as box_ops
 
 BOX_BINS, MASK_BINS = 7, 14
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def box_features(heads: RoIHeads, pooled: Tensor) -> Tensor:
     """Pooled RoIs [R, 7, 7, C] to float32 [R, 1024]."""
-    return heads.box_head(pooled.permute(0, 3, 1, 2)).float()
+    hidden = pooled.permute(0, 3, 1, 2).flatten(1)  # fc6 takes them channel first
+    for layer in (heads.box_head.fc6, heads.box_head.fc7):
+        hidden = linear(hidden, layer.weight, layer.bias).relu()
+    return hidden.float()
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`F.linear`. In float32 on x86 it goes through oneDNN, which on AMD's CPUs is twice as fast as the default."""
+    if inputs.is_cpu and inputs.dtype == torch.float32 and _ONEDNN and not torch.is_autocast_enabled("cpu"):
+        return F.linear(inputs.to_mkldnn(), weight, bias).to_dense()
+    return F.linear(inputs, weight, bias)
 
 
 def class_logits(heads: RoIHeads, features: Tensor) -> Tensor:

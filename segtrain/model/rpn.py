@@ -9,6 +9,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.rpn import RegionProposalNetwork
 
 from segtrain.model import boxes as box_ops
+from segtrain.model.heads import linear
 from segtrain.model.matching import Chosen
 from segtrain.model.nms import survivors
 from segtrain.model.pooling import Pyramid
@@ -57,7 +58,7 @@ def losses(
 ) -> dict[str, Tensor]:
     """Both RPN losses, from the patches [B * S, 3, 3, C] round the chosen anchors and true boxes [B, G, 4]."""
     conv, (weight, bias) = rpn.head.conv[0][0], _predictor(rpn)
-    hidden = F.linear(patches.flatten(1), conv.weight.permute(0, 2, 3, 1).flatten(1), conv.bias).relu()
+    hidden = linear(patches.flatten(1), conv.weight.permute(0, 2, 3, 1).flatten(1), conv.bias).relu()
     output = F.linear(hidden, weight.flatten(1), bias).float()
     ratio = (chosen.index % RATIOS).view(-1, 1)
     logits = output.gather(1, ratio).view_as(chosen.index)
