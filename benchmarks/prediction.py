@@ -140,7 +140,11 @@ def large(run_dir: str, images: Images, scratch: Path) -> None:
     for cells in (10, 40):
         objects = alone(mosaics, images, scratch / f"{cells}", cells, 1, 10_000 / 40**2)
         seconds, peak = run(
-            "predict", f"checkpoint={run_dir}", "predict.amp=true", f"input={scratch}/{cells}/images", f"run.dir={scratch}/out"
+            "predict",
+            f"checkpoint={run_dir}",
+            "predict.amp=true",
+            f"input={scratch}/{cells}/images",
+            f"run.dir={scratch}/out",
         )
         found = len(json.loads((scratch / "out/predictions.json").read_text()))
         row(

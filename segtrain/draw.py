@@ -4,11 +4,12 @@ import colorsys
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
+from scipy import ndimage
 
 from segtrain import pictures
 from segtrain.structures import Instances, Size, scaled
 
-MOST_CAPTIONS = 25  # past this many objects, captions would hide the picture
+MOST_CAPTIONS = 12  # past this many objects, captions would hide the picture
 _GREY = (150, 150, 150)
 
 
@@ -40,17 +41,20 @@ def overlay(
     ]
     for mask, shade in sorted(zip(masks, shades), key=lambda pair: -pair[0].pixels.size):
         inside, region = mask.pixels.astype(bool), canvas[mask.slices]
-        around = np.pad(inside, 1)
         region[inside] = 0.75 * region[inside] + 0.25 * np.array(shade)
-        region[inside & ~(around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:])] = shade
+        region[inside & ~ndimage.binary_erosion(inside, iterations=1 + (min(inside.shape) > 48))] = shade
 
     image = Image.fromarray(canvas)
     if len(found) <= MOST_CAPTIONS and (scores or len(class_names) > 1):
-        pen, font = ImageDraw.Draw(image), ImageFont.load_default(max(11, max(size) // 60))
+        text_size = max(11, max(size) // 36)
+        pen, font = ImageDraw.Draw(image), ImageFont.load_default(text_size)
         for mask, shade, label, score in zip(masks, shades, found.labels.tolist(), found.scores):
             if label and mask.pixels.size:
                 words = [" ".join(class_names[label - 1].split())] * (len(class_names) > 1) + [f"{score:.2f}"] * scores
-                pen.text((mask.x + 2, mask.y + 1), " ".join(words), shade, font, stroke_width=1, stroke_fill="black")
+                corner, caption = (mask.x + 2, max(mask.y - text_size, 0)), " ".join(words)
+                left, top, right, bottom = pen.textbbox(corner, caption, font)
+                pen.rectangle((left - 2, top - 2, right + 1, bottom + 1), shade)
+                pen.text(corner, caption, "black" if shade[1] > 110 else "white", font)
     return image
 
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import time
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,7 +23,7 @@ def bundled(name: str) -> Path:
 
 def read_text(path: str | Path) -> str:
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
+        return unicodedata.normalize("NFC", Path(path).read_text(encoding="utf-8-sig"))  # so that names compare equal
     except UnicodeDecodeError:
         raise BadFile(path, "is not UTF-8 text. Save it again as UTF-8.") from None
     except OSError as error:

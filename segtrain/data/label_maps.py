@@ -101,7 +101,7 @@ def from_file(path: str, given: bool) -> LabelMap:
     suffix = Path(path).suffix.lower()
     if suffix in (".json", ".yaml", ".yml"):
         return from_setting(read_json(path) if suffix == ".json" else read_yaml(path), path, given)
-    rows = []
+    rows, channels = [], "rgb"
     for line in read_text(path).splitlines():
         cells = [text for cell in _SEPARATORS.split(line) if (text := cell.strip().strip('"').strip())]
         if len(cells) == 1 and re.match(r"\d+\s+\S", cells[0]):
@@ -109,7 +109,9 @@ def from_file(path: str, given: bool) -> LabelMap:
         if cells and not cells[0].startswith("#") and cells[0] != "__ignore__":
             numbers = [int(float(cell)) for cell in cells if re.fullmatch(r"\d+(\.0+)?", cell)]
             words = [cell for cell in cells if not re.fullmatch(r"\d+(\.0+)?", cell)]
-            if not (len(words) > 1 and not numbers and all(map(_HEADINGS.fullmatch, words))):
+            if len(words) > 1 and not numbers and all(map(_HEADINGS.fullmatch, words)):
+                channels = "".join(word[0].lower() for word in words if word[0].lower() in "rgb") or channels
+            else:
                 rows.append((words[0] if words else cells[-1], numbers if words else numbers[:-1], cells))
     valued = [(name, numbers) for name, numbers, _ in rows if numbers]
     if not valued:
@@ -117,7 +119,11 @@ def from_file(path: str, given: bool) -> LabelMap:
     if any(len(numbers) not in (1, 3, 4) or max(numbers[1:], default=0) > 255 for _, numbers in valued):
         raise BadFile(path, "has a line that is not a name with a value or with r, g, b. Correct it.")
     by_code = {numbers[0]: name for name, numbers in valued if len(numbers) != 3}
-    by_code |= {code_of(numbers[-3:]): name for name, numbers in valued if len(numbers) != 1}
+    by_code |= {
+        code_of([numbers[channels.find(letter) - 3] for letter in "rgb"]): name
+        for name, numbers in valued
+        if len(numbers) != 1
+    }
     in_order = all(len(numbers) == 3 for _, numbers in valued)  # colours alone: the lines count the ids
     return LabelMap(path, given, [name for name, _ in valued] if in_order else [], by_code)
 

@@ -39,7 +39,8 @@ def lines(curves: Mapping[str, Curve], x_label: str, y_label: str, unit_square: 
             axes.plot(*curve, color=_ink(n), marker="o" if len(curve[0]) < 25 else "", markersize=4)[0]
             for n, curve in enumerate(curves.values(), 1)
         ]
-        axes.legend(drawn, [name[:24] for name in curves], ncols=1 + (len(curves) > 6))
+        labels, below = [name[:28] for name in curves], (0.5, -0.18)
+        axes.legend(drawn, labels, loc="upper center", bbox_to_anchor=below, ncols=2 if len(curves) > 6 else 3)
         axes.set_ylim(0, 1.02 if unit_square else None)
         axes.set_xlim(0, 1 if unit_square else None)
 
@@ -83,7 +84,7 @@ def _chart(plot: Callable[[Any], None], x_label: str, y_label: str) -> str:
         figure = Figure(figsize=(4.8, 3.2))
         axes = figure.add_axes((0.13, 0.15, 0.84, 0.82), xlabel=x_label, ylabel=y_label)
         plot(axes)
-        figure.savefig(encoded, format="svg", metadata={"Date": None})
+        figure.savefig(encoded, format="svg", bbox_inches="tight", metadata={"Date": None})
     return _uri("image/svg+xml", encoded.getvalue())
 
 

@@ -120,6 +120,6 @@ def _training_charts(progress: dict[str, Any]) -> dict[str, str]:
         found["Training losses"] = charts.lines(
             curves(losses, [key for key in losses[0] if key != "step"]), "step", "loss"
         )
-    if progress["scores"]:
+    if len(progress["scores"]) > 1:
         found["Validation AP"] = charts.lines(curves(progress["scores"], ["mask_AP", "box_AP"]), "step", "AP")
     return found

@@ -224,7 +224,11 @@ def _plan_optimiser(plan: Plan, trained_heads: bool) -> None:
     plan.choose(
         "train.backbone_lr_factor", 1.0 if scratch else 0.3, "all is new" if scratch else "keeps pretrained features"
     )
-    plan.choose("train.warmup_steps", min(round(max(plan.steps / 20, min(plan.steps / 4, 15))), 500), "about a twentieth of the run")
+    plan.choose(
+        "train.warmup_steps",
+        min(round(max(plan.steps / 20, min(plan.steps / 4, 15))), 500),
+        "about a twentieth of the run",
+    )
 
 
 def _plan_regularisation(plan: Plan, profile: Profile) -> None:

@@ -220,6 +220,7 @@ def test_classes_spoilt_by_jpeg_or_smoothing_are_refused(tmp_path, smooth):
             "# label:color_rgb:parts:actions\nbackground:0,0,0::\nbolt:200,0,0::\nécrou:0,200,0::\nwasher:90,90,255::",
             True,
         ),
+        ("class_dict.csv", "b,g,r,name\n255,90,90,washer\n0,0,200,bolt\n0,200,0,e\u0301crou", True),
         ("class_dict.csv", 'name;r;g;b\n"washer";90;90;255\nbolt;200;0;0\nécrou;0;200;0', True),
     ],
 )

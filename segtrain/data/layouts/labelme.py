@@ -32,6 +32,8 @@ class ShapeFile(Labels):
             size = int(content.get("imageHeight") or picture_size[0]), int(content.get("imageWidth") or picture_size[1])
             for number, shape in enumerate(content["shapes"]):
                 group = shape.get("group_id")
+                if shape["label"] in (None, ""):
+                    raise ValueError("it has no label")
                 groups[str(shape["label"]), group, number if group is None else None].append(_mask(shape, size))
         objects = []
         for (name, _, _), masks in groups.items():
@@ -67,7 +69,7 @@ def _shapes(path: str) -> list[dict]:
 
 
 def _mask(shape: dict[str, Any], size: Size) -> Mask:
-    kind, points = shape.get("shape_type") or "polygon", np.array(shape["points"], float).reshape(-1, 2)
+    kind, points = (shape.get("shape_type") or "polygon").lower(), np.array(shape["points"], float).reshape(-1, 2)
     if kind == "mask":
         return _painted(shape["mask"], *points.min(0).astype(int).tolist()).cropped((0, 0, size[1], size[0]))
     if kind == "rectangle":
@@ -76,8 +78,10 @@ def _mask(shape: dict[str, Any], size: Size) -> Mask:
     elif kind == "circle":
         angles = np.linspace(0, 2 * np.pi, 90, endpoint=False)
         points = points[0] + np.linalg.norm(points[1] - points[0]) * np.stack((np.cos(angles), np.sin(angles)), 1)
+    elif kind in ("line", "linestrip", "point", "points"):
+        points = points[:0]  # They have no area, and are counted among the empty objects.
     elif kind not in ("polygon", "oriented_rectangle", "rotation"):
-        points = points[:0]  # Lines and points have no area, and are counted among the empty objects.
+        raise ValueError(f"the shape type {kind!r} is unknown")
     return rle.from_polygons([points.ravel().tolist()], size)
 
 
