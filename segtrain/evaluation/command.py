@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -48,8 +47,9 @@ def _score_model(config: Config, given: set[str]) -> None:
     take_over(device)
     saved = Checkpoint.load(config.checkpoint)
     require_trained_size(config)
-    root = located(config.data).root if config.data.root or config.data.annotations else saved.config["data.root"]
-    own = not (config.data.root or config.data.annotations) or _holds_the_runs_data(root, saved)
+    named = config.data.root or config.data.annotations
+    root = str(located(config.data).root) if named else saved.config["data.root"]
+    own = not named or _holds_the_runs_data(root, saved)
     if own:  # Read it as the run did.
         recorded = relocated(saved.config, root)
         config = config.updated({key: recorded[key] for key in recorded.keys() - given if key.startswith("data.")})
@@ -84,7 +84,7 @@ def _score_model(config: Config, given: set[str]) -> None:
     )
 
 
-def _holds_the_runs_data(root: Any, saved: Checkpoint) -> bool:
+def _holds_the_runs_data(root: str, saved: Checkpoint) -> bool:
     example = saved.data["example"]
     try:
         return pictures.decode(Path(root, example["path"])).digest() == example["digest"]
