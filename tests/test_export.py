@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 from dataclasses import replace
@@ -6,10 +7,11 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from PIL import Image
 from scenes import NAMES, REPO, scenes
 
 import segtrain
-from segtrain import export
+from segtrain import export, pictures
 from segtrain.checkpoint import Checkpoint
 from segtrain.structures import Resize
 
@@ -44,6 +46,15 @@ def test_load_model_applies_the_scale_and_the_range(deep):
     with torch.no_grad():
         for found in model([pixels, (pixels - LOW) / (HIGH - LOW)]):
             assert_as_predicted(found["boxes"], found["scores"], raw(0), deep)
+
+
+@pytest.mark.parametrize("factor", [0.37, 1.6])
+def test_the_transform_resizes_as_training_does(pretrained, factor):
+    transform, image = copy.deepcopy(pretrained[0].transform), scenes()[0].image
+    transform.rule, transform.image_mean, transform.image_std = Resize(scale=factor), [0] * 3, [1 / 255] * 3
+    resized, _ = transform.resize(torch.from_numpy(image).permute(2, 0, 1) / 255)
+    wanted = np.asarray(pictures.resample(Image.fromarray(image), transform.rule.size(image.shape[:2])))
+    assert (resized.permute(1, 2, 0).round().numpy() == wanted).mean() > 0.99
 
 
 def test_the_docs_load_the_torchvision_export_without_segtrain(deep, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from segtrain.model.spec import ModelSpec
 
 
 class TrainedTransform(GeneralizedRCNNTransform):
-    """Resizes by the trained rule, which `min_size` and `max_size` cannot always express, and with antialiasing.
+    """Resizes by the trained rule, which `min_size` and `max_size` cannot always express, and as Pillow does.
 
     Float images are taken to be in 0 to 1, as ever. Integer images are raw: uint8 is divided by 255, and
     anything deeper is stretched by the trained intensity range.
@@ -25,12 +25,17 @@ class TrainedTransform(GeneralizedRCNNTransform):
         return ((raw.float() - low) / (high - low)).clamp(0, 1)
 
     def normalize(self, image: Tensor) -> Tensor:
-        return super().normalize(image if image.is_floating_point() else self.stretch(image))
+        """Only to 0 to 1. The mean and deviation come after resizing, which rounds."""
+        return image if image.is_floating_point() else self.stretch(image)
 
     def resize(self, image: Tensor, target: dict[str, Tensor] | None = None) -> tuple[Tensor, dict[str, Tensor] | None]:
         size = image.shape[-2:]
         new_size = self._traced_size(image) if torch.jit.is_tracing() else self.rule.size((size[0], size[1]))
-        image = F.interpolate(image[None], new_size, mode="bilinear", antialias=True)[0]
+        # Training saw 8-bit pictures resized one axis at a time. On dark ones, that rounding moves boxes.
+        levels = (image[None] * 255).round()
+        for step in ((size[0], new_size[1]), new_size):
+            levels = (F.interpolate(levels, step, mode="bilinear", antialias=True) + 0.5).floor()
+        image = super().normalize(levels[0] / 255)
         if target is not None:
             target["boxes"] = resize_boxes(target["boxes"], size, new_size)
             target["masks"] = F.interpolate(target["masks"][:, None], new_size, mode="nearest-exact")[:, 0]
