@@ -129,7 +129,7 @@ def coco_file(model_name: str) -> Path:
     url, path = coco_places(model_name)
     if path.exists():
         return path
-    if not _answers(url, refusal_counts=False):
+    if not _answers(url, ANSWER_SECONDS, refusal_counts=False):
         raise SegtrainError(f"The COCO weights are not in {path.parent}, and {url} cannot be reached. {_OFFLINE}")
     log.info(f"Downloading the COCO weights to {path}")
     timeout = socket.getdefaulttimeout()
@@ -153,7 +153,8 @@ def imagenet_file() -> Path:
     if isinstance(cached, str):
         return Path(cached)
     url = hub.hf_hub_url(IMAGENET_REPO, "model.safetensors")
-    if constants.HF_HUB_OFFLINE or not _answers(constants.ENDPOINT, refusal_counts=True):
+    # There is nothing to fall back to from here, so the hub gets longer.
+    if constants.HF_HUB_OFFLINE or not _answers(constants.ENDPOINT, 4 * ANSWER_SECONDS, refusal_counts=True):
         raise SegtrainError(f"The ImageNet weights are not in the cache, and {url} cannot be reached. {_OFFLINE}")
     try:
         return Path(hub.hf_hub_download(IMAGENET_REPO, "model.safetensors"))
@@ -161,13 +162,14 @@ def imagenet_file() -> Path:
         raise SegtrainError(f"Downloading {url} failed ({error}). {_OFFLINE}") from None
 
 
-def _answers(url: str, refusal_counts: bool) -> bool:
-    """Whether `url` answers within seconds. In a thread, because no timeout covers a name look-up."""
+def _answers(url: str, seconds: float, refusal_counts: bool) -> bool:
+    """Whether `url` answers in time. In a thread, because no timeout covers a name look-up."""
     answered = threading.Event()
 
     def ask() -> None:
         try:
-            urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=ANSWER_SECONDS).close()
+            request = urllib.request.Request(url, headers={"User-Agent": "torch.hub"}, method="HEAD")
+            urllib.request.urlopen(request, timeout=seconds).close()
         except (OSError, http.client.HTTPException) as error:
             if not (refusal_counts and isinstance(error, urllib.error.HTTPError)):
                 return
@@ -175,5 +177,5 @@ def _answers(url: str, refusal_counts: bool) -> bool:
 
     thread = threading.Thread(target=ask, daemon=True)
     thread.start()
-    thread.join(ANSWER_SECONDS)
+    thread.join(seconds)
     return answered.is_set()

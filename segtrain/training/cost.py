@@ -10,6 +10,7 @@ from segtrain.devices import cores_per_process
 DENSE_PER_MEGAPIXEL = 375.0  # backbone, pyramid and RPN
 BOX_ROI, MASK_ROI = 0.028, 1.03
 STEP_OVERHEAD = 25.0  # the optimiser and all else that does not grow with the batch, as its worth in GFLOP
+STOCK_ENGINE, V2_MODEL = 2, 2.5  # times the cost
 
 
 @dataclass(frozen=True)

@@ -132,10 +132,9 @@ class Loop:
         self.monitor.flush(self._done(), self.run.optimiser.rate)
         if self.progress.bad_in_a_row >= MOST_BAD_IN_A_ROW:
             raise SegtrainError(
-                f"The loss or gradient has not been finite for {self.progress.bad_in_a_row} steps, "
-                "so the run is stopped, "
-                "with its checkpoints as they were before. Start again with a lower train.lr, "
-                "or resume with train.amp=false."
+                f"The loss or gradient has not been finite for {self.progress.bad_in_a_row} steps, so the run is "
+                "stopped, with its checkpoints as they were. Start again with a lower train.lr, or resume with "
+                "train.amp=false."
             )
 
     def _save(self) -> None:

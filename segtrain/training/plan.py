@@ -56,10 +56,9 @@ def make_plan(config: Config, profile: Profile, val: Profile, hardware: Hardware
         _plan_anchors(plan, sketch)
         _plan_counts(plan, profile, val, effort, hardware)
         _plan_length(plan, profile, hardware)
+        samples = plan.steps * plan["train.batch_size"]
         # A GPU idles on small work, so it never goes below half effort.
-        if plan.steps * plan["train.batch_size"] >= _between(*SAMPLES_BY_EFFORT, effort) or (
-            hardware.gpu and effort <= 0.5
-        ):
+        if samples >= _between(*SAMPLES_BY_EFFORT, effort) or (hardware.gpu and effort <= 0.5):
             break
     _plan_optimiser(plan, trained_heads)
     _plan_regularisation(plan, profile)
@@ -104,22 +103,14 @@ def _plan_scale(plan: Plan, profile: Profile, effort: float) -> None:
             scale = min(zoom(sides), _between(2, 3, effort))
             scale = max(scale, min(1, _between(192, 640, effort) / native))
             scale = 1.0 if 0.8 < scale < 1.2 else float(f"{scale:.2g}")
-            plan.choose(
-                "data.scale",
-                scale,
-                f"objects are small, {np.median(sides):.0f} px at the median, whatever the image's size",
-            )
+            why = f"objects are small, {np.median(sides):.0f} px at the median, whatever the image's size"
+            plan.choose("data.scale", scale, why)
         else:
-            side = max(zoom(shares), _between(224, 800, effort))
-            side = min(
-                side, _between(1, 2, effort) * native, math.inf if objects_are_small else _between(256, 1333, effort)
-            )
+            affordable = math.inf if objects_are_small else _between(256, 1333, effort)  # crops bound their own cost
+            side = min(max(zoom(shares), _between(224, 800, effort)), _between(1, 2, effort) * native, affordable)
             side = max(round(side / 32) * 32, 64)
-            plan.choose(
-                "data.image_size",
-                side,
-                f"makes the median object {np.median(shares) * side:.0f} px; longer runs get more",
-            )
+            why = f"makes the median object {np.median(shares) * side:.0f} px; longer runs get more"
+            plan.choose("data.image_size", side, why)
         if objects_are_small:
             largest = np.quantile(profile.object_sizes.max(1) * _factors(plan, profile)[profile.owners], 0.97)
             crop = round_up(max(_between(160, 640, effort), min(1.6 * largest, 1024)), 32)
@@ -182,12 +173,10 @@ def _plan_counts(plan: Plan, profile: Profile, val: Profile, effort: float, hard
 def _plan_length(plan: Plan, profile: Profile, hardware: Hardware) -> None:
     batch, (whole, seen) = plan["train.batch_size"], _pixels(plan, profile)
     masks = min(plan["model.mask_rois"], 10 * float(np.mean(profile.counts * seen / whole)))
-    step_seconds = (
-        batch * cost.training_gflop(seen.mean(), plan["model.box_rois"], masks) + cost.STEP_OVERHEAD
-    ) / hardware.gflops
-    step_seconds *= (2 if plan["model.engine"] == "torchvision" else 1) * (
-        2.5 if plan["model.name"].endswith("v2") else 1
-    )
+    gflop = batch * cost.training_gflop(seen.mean(), plan["model.box_rois"], masks) + cost.STEP_OVERHEAD
+    gflop *= cost.STOCK_ENGINE if plan["model.engine"] == "torchvision" else 1
+    gflop *= cost.V2_MODEL if plan["model.name"].endswith("v2") else 1
+    step_seconds = gflop / hardware.gflops
     epochs, steps, minutes = (plan[f"train.{key}"] for key in ("epochs", "max_steps", "max_minutes"))
     if not (epochs or steps or minutes):
         # 150 passes over a hundred images, 25 over a hundred thousand.
@@ -262,9 +251,8 @@ def _plan_validation(plan: Plan, val: Profile, hardware: Hardware) -> None:
 
 
 def _sized_by_user(plan: Plan) -> bool:
-    return (
-        any(plan[key] not in (AUTO, None) for key in SIZE_KEYS) or plan["data.scale"] is plan["data.image_size"] is None
-    )
+    never_resized = plan["data.scale"] is None and plan["data.image_size"] is None
+    return never_resized or any(plan[key] not in (AUTO, None) for key in SIZE_KEYS)
 
 
 def _factors(plan: Plan, profile: Profile) -> np.ndarray:
