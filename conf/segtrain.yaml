@@ -22,17 +22,27 @@ data:
   val_root: null         # validation images kept elsewhere
   val_fraction: 0.2      # the share split off when there are no validation images
   split_seed: 0          # decides that split
-  annotations: null      # COCO JSON, where it cannot be found under the roots
+  group: null            # a regular expression; pictures whose paths give the same match stay on one side of it
+  annotations: null      # a COCO, VIA or run-length file, where it cannot be found under the roots
   val_annotations: null
   split: val             # what evaluate scores: val, test or train
-  layout: auto           # coco, yolo, labelme, voc, cityscapes or masks
+  layout: auto           # coco, yolo, labelme, voc, cityscapes, masks, via, geojson, imagej or rle
   mask_folder: null      # the name of the folder of masks, if it is unusual or there are several
+  mask_suffix: null      # what the names of masks end in, such as _label, likewise
   masks: auto            # what mask values mean: binary, instances or classes
   background: auto       # the mask value that is not an object: a number or [r,g,b]
   void: auto             # the mask value to leave out of training: a number, [r,g,b] or null
-  classes: null          # names for class masks: [cat,dog], {1:cat,2:dog} or a label map file
+  smoothed: auto         # class or id masks were resized with smoothing: true removes the fringes, auto asks
+  inverted: auto         # a few masks are negatives of the rest: true turns them back, auto asks
+  rle_order: auto        # whether run lengths go down columns or along rows
+  classes: null          # names for numbered classes: [cat,dog], {1:cat,2:dog} or a label map file
+  class_folders: auto    # each picture's folder names its objects' class; auto does so in MVTec's layout
+  class_field: null      # the attribute that holds the class, in VIA, GeoJSON, ImageJ and run-length files
+  only_classes: null     # train on these classes alone: [car,person]
+  single_class: false    # train on all objects as one class
   min_area: auto         # drop objects of fewer pixels; auto drops only specks in lossy masks
   unlabelled: auto       # images without labels: skip or background; auto skips, except in YOLO sets
+  unlisted: skip         # labelled images that train.txt or data.yaml leaves out: skip or train
   crowds: auto           # iscrowd annotations: ignore or objects; auto ignores them, and asks if they are most
   skip_bad: false        # go on without faulty files
   image_size: auto       # resize the longer side to this many pixels

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchvision.models.detection import MaskRCNN
@@ -29,6 +30,11 @@ class Checkpoint:
     data: dict[str, Any]  # fingerprint, category_ids, an example, and the digests of the train and val images
     progress: dict[str, Any]  # counters and curves
     training: dict[str, Any] | None = None  # what resuming needs; in last.pt only
+
+    @property
+    def trained_on(self) -> np.ndarray:
+        """The digests of the pictures that trained these weights, in this run or in those that it started from."""
+        return np.concatenate([self.data["train"], self.data.get("inherited", self.data["train"][:0])])
 
     def save(self, path: Path) -> None:
         content = {**vars(self), "spec": self.spec.to_dict(), "class_names": self.spec.class_names}
@@ -84,6 +90,14 @@ def starting_weights(choice: str, model_name: str) -> weights.Start:
         if isinstance(content, dict) and key in content
     ]
     return weights.from_state_dict(choice, wrapped[0] if wrapped else content)
+
+
+def starting_checkpoint(choice: str) -> Checkpoint | None:
+    """The checkpoint that `model.weights` names, if it names one."""
+    if choice in ("auto", "coco", "imagenet", "none"):
+        return None
+    content = weights.read_tensors(Path(choice).expanduser())
+    return Checkpoint.from_content(content, choice) if _is_ours(content) else None
 
 
 def plain_weights(model: torch.nn.Module) -> dict[str, Tensor]:

@@ -58,8 +58,18 @@ class DataConfig:
     annotations: str | None
     val_annotations: str | None
     split: Literal["val", "test", "train"]
-    layout: Literal["auto", "coco", "yolo", "labelme", "voc", "cityscapes", "masks"]
+    layout: Literal["auto", "coco", "yolo", "labelme", "voc", "cityscapes", "masks", "via", "geojson", "imagej", "rle"]
     mask_folder: str | None
+    mask_suffix: str | None
+    class_folders: bool
+    class_field: str | None
+    rle_order: Literal["auto", "columns", "rows"]
+    smoothed: bool
+    inverted: bool
+    only_classes: list | None
+    single_class: bool
+    group: str | None
+    unlisted: Literal["skip", "train"]
     masks: Literal["auto", "binary", "instances", "classes"]
     background: int | Colour
     void: int | Colour | None

@@ -49,6 +49,15 @@ def some(names: Sequence[object], most: int = 3) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
+def printable(name: str) -> str:
+    """A name that any UTF-8 writer takes. Bytes of a file name that are not UTF-8 are spelled out."""
+    return name.encode("utf-8", "backslashreplace").decode()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def score(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
 

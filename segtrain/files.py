@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import yaml
 
-from segtrain.errors import BadFile, SegtrainError
+from segtrain.errors import BadFile, SegtrainError, Unreadable
 
 
 def bundled(name: str) -> Path:
@@ -21,13 +21,17 @@ def bundled(name: str) -> Path:
     return package / name if (package / name).is_dir() else package.parent / name
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).resolve() / "segtrain"
+
+
 def read_text(path: str | Path) -> str:
     try:
         return unicodedata.normalize("NFC", Path(path).read_text(encoding="utf-8-sig"))  # so that names compare equal
     except UnicodeDecodeError:
         raise BadFile(path, "is not UTF-8 text. Save it again as UTF-8.") from None
     except OSError as error:
-        raise BadFile(path, f"cannot be read ({error.strerror}). Check the path and its permissions.") from None
+        raise Unreadable(path, error) from None
 
 
 def read_json(path: str | Path) -> Any:
@@ -37,9 +41,10 @@ def read_json(path: str | Path) -> Any:
         raise BadFile(path, f"is not valid JSON ({error}). Export it again.") from None
 
 
-def read_yaml(path: str | Path) -> Any:
+def read_yaml(path: str | Path, as_text: bool = False) -> Any:
+    """With `as_text` every value stays as it was typed: `no` is not False, and `010` is not 8."""
     try:
-        return yaml.safe_load(read_text(path))
+        return yaml.load(read_text(path), yaml.BaseLoader if as_text else yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise BadFile(path, f"is not valid YAML ({' '.join(str(error).split())}). Correct it.") from None
 

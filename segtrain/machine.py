@@ -7,12 +7,13 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from segtrain.console import progress
+from segtrain.errors import SegtrainError
 
 LINUX = sys.platform == "linux"
 Item = TypeVar("Item")
@@ -64,6 +65,10 @@ def in_parallel(job: Callable[[Item], Result], items: Sequence[Item], label: str
         results = pool.map(job, items)
     try:
         yield from progress(results, label, len(items))
+    except BrokenExecutor:
+        raise SegtrainError(
+            f"{label} stopped, because a worker process was killed. Memory may have run out: free some."
+        ) from None
     finally:
         pool.shutdown(cancel_futures=True)
 

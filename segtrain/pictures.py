@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from segtrain.errors import BadFile
+from segtrain.errors import BadFile, OutOfMemory, Unreadable
 from segtrain.structures import Size, Turn
 
 EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pgm", ".ppm")
@@ -66,8 +66,12 @@ def decode(path: str | Path, keep_palette: bool = False) -> Decoded:
     except Image.DecompressionBombError:
         raise BadFile(path, _TOO_LARGE) from None
     except Exception as error:  # Decoders fail on broken files in many ways.
+        if isinstance(error, MemoryError) or "out of memory" in str(error):  # the second is Pillow's OSError
+            raise OutOfMemory(path) from None
+        if isinstance(error, OSError) and error.errno:
+            raise Unreadable(path, error) from None
         cause = "not a picture, or damaged" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise BadFile(path, f"cannot be read ({getattr(error, 'strerror', None) or cause}). Replace it.") from None
+        raise BadFile(path, f"cannot be read ({cause}). Replace it.") from None
 
 
 def from_pillow(image: Image.Image, keep_palette: bool = False) -> Decoded:

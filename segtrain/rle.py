@@ -40,7 +40,7 @@ def decode(rle: Rle) -> Mask:
     last = ends[1::2][filled] - 1
     first = last + 1 - runs[1::2][filled]
     if not len(last):
-        return Mask.tight(np.zeros((0, 0), np.uint8))
+        return Mask.empty()
     (first_x, first_y), (last_x, last_y) = np.divmod(first, height), np.divmod(last, height)
     wraps = (first_x != last_x).any()
     top, bottom = (0, height) if wraps else (int(first_y.min()), int(last_y.max()) + 1)
@@ -61,7 +61,7 @@ def from_polygons(polygons: list[list[float]], size: Size) -> Mask:
         if len(polygon) % 2 or not (np.abs(np.asarray(polygon, float)) < 100 * max(size)).all():
             raise ValueError("a polygon's points are not x, y pairs near the picture")
     if not polygons:
-        return Mask.tight(np.zeros((0, 0), np.uint8))
+        return Mask.empty()
     return decode(coco_mask.merge(coco_mask.frPyObjects(polygons, *size)))
 
 

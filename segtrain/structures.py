@@ -18,11 +18,15 @@ class Mask(NamedTuple):
     pixels: np.ndarray
 
     @classmethod
+    def empty(cls) -> "Mask":
+        return cls(0, 0, np.zeros((0, 0), np.uint8))
+
+    @classmethod
     def tight(cls, pixels: np.ndarray, x: int = 0, y: int = 0) -> "Mask":
         """Crop `pixels` (bool or uint8, corner at x, y) to what is set in it. Nothing set gives a 0 x 0 mask."""
         rows = np.flatnonzero(pixels.any(1))
         if not len(rows):
-            return cls(0, 0, np.zeros((0, 0), np.uint8))
+            return cls.empty()
         band = pixels[rows[0] : rows[-1] + 1]
         columns = np.flatnonzero(band.any(0))
         return cls(x + int(columns[0]), y + int(rows[0]), band[:, columns[0] : columns[-1] + 1].astype(np.uint8))

@@ -1,8 +1,9 @@
 """Small labelled pictures whose right answer is known, and ways to run segtrain on them."""
 
+import json
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from PIL import Image
 
 from segtrain.config import configure
+from segtrain.data.dataset import open_data
 from segtrain.training.command import train
 
 REPO = Path(__file__).parents[1]
@@ -108,6 +110,16 @@ def assert_reads(dataset, made, names=None, slack=0):
                 assert target["masks"][i].sum() == (box[2] - box[0]) * (box[3] - box[1])
 
 
+def dump(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("\ufeff" + json.dumps(content, ensure_ascii=False), encoding="utf-8")
+
+
+def opened(root, **options):
+    """The data set, with its summary and warnings."""
+    return open_data(configure({f"data.{key}": value for key, value in {"root": root, **options}.items()}).data)
+
+
 def call(command, **settings):
     """Run a command in this process. In keys, `__` stands for the dot."""
     settings = {key.replace("__", "."): value for key, value in settings.items()}
@@ -127,3 +139,15 @@ def shell(*words, cwd=REPO, **options):
     return subprocess.run(
         [sys.executable, *map(str, words)], cwd=cwd, capture_output=True, text=True, timeout=600, **options
     )
+
+
+def only(made, *labels):
+    """The same scenes with the objects of these classes alone."""
+    return [
+        replace(
+            scene,
+            boxes=[box for box, label in zip(scene.boxes, scene.labels) if label in labels],
+            labels=[label for label in scene.labels if label in labels],
+        )
+        for scene in made
+    ]

@@ -56,7 +56,7 @@ def prepared(arguments: list[str]) -> tuple[list[str], list[str], set[str]]:
 
 def _quoted(key: str, value: str, sweep: bool) -> str:
     """Hydra's grammar refuses many paths, and reads `2024_01` as a number."""
-    if key == "data.classes" and value.startswith(("[", "{")):
+    if key in ("data.classes", "data.only_classes") and value.startswith(("[", "{")):
         name = re.compile(r"""[^\s\[\]{},:'"](?:[^\[\]{},:'"]*[^\s\[\]{},:'"])?(?=\s*[,\]}])""")
         return value if "'" in value or '"' in value else name.sub(lambda found: _in_quotes(found[0]), value)
     if not config.is_text(key) or value == "null" or re.fullmatch(r"'.*'|\".*\"", value):

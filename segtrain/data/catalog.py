@@ -19,6 +19,7 @@ IMAGE = np.dtype(
     [("height", "i4"), ("width", "i4"), ("split", "i1"), ("digest", "i8"), ("first", "i8"), ("count", "i4")]
 )
 OBJECT = np.dtype([("box", "i4", 4), ("label", "i4"), ("crowd", "?"), ("area", "i8"), ("end", "i8")])
+LIKENESS = np.dtype([("group", "i4"), ("look", "u4")])  # shared with its twins; a hash of its thumbnail
 NO_SPLIT = -1
 
 
@@ -33,6 +34,7 @@ class Findings:
     intensity: tuple[float, float] | None
     problems: list[str] = field(default_factory=list)  # files that cannot be used
     notes: list[str] = field(default_factory=list)
+    passed_over: dict[str, list[str]] = field(default_factory=dict)  # files and listed names, by the reason
 
 
 class Packed(NamedTuple):
@@ -50,11 +52,18 @@ class Packed(NamedTuple):
             rows["area"], rows["end"] = [mask.area for mask in masks], np.cumsum([len(text) for text in texts])
         return cls(rows, b"".join(texts))
 
+    def kept(self, chosen: np.ndarray) -> "Packed":
+        lengths = np.diff(self.rows["end"], prepend=0)
+        rows = self.rows[chosen]
+        rows["end"] = lengths[chosen].cumsum()
+        return Packed(rows, np.frombuffer(self.runs, np.uint8)[np.repeat(chosen, lengths)].tobytes())
+
 
 @dataclass
 class Catalog:
     findings: Findings
     images: np.ndarray  # IMAGE rows; an image's objects are `count` rows from `first`
+    likeness: np.ndarray  # LIKENESS rows, for each image
     paths: np.ndarray  # bytes, for each image
     names: np.ndarray
     ids: np.ndarray  # JSON: the user's image id, or null
@@ -65,7 +74,7 @@ class Catalog:
         return os.fsdecode(self.paths[index])
 
     def name(self, index: int) -> str:
-        return os.fsdecode(self.names[index])
+        return self.names[index].decode()
 
     def given_split(self, split: str) -> np.ndarray:
         return np.flatnonzero(self.images["split"] == SPLITS.index(split))

@@ -9,13 +9,16 @@ from PIL import Image
 
 from segtrain import pictures
 from segtrain.config import DataConfig
-from segtrain.console import some
-from segtrain.data.catalog import NO_SPLIT, Catalog
+from segtrain.console import counted, printable, some
+from segtrain.data import accounting
+from segtrain.data.catalog import NO_SPLIT, Catalog, Findings
 from segtrain.data.records import SPLITS
 from segtrain.data.scan import located, scan
-from segtrain.data.splits import split_indices
+from segtrain.data.splits import NO_HISTORY, Groups, History, recorded_indices, related, split_indices
 from segtrain.errors import SegtrainError
 from segtrain.structures import Box, Instances, Size
+
+MOST_FAULTS_SHOWN = 200
 
 
 @dataclass(frozen=True)
@@ -87,64 +90,90 @@ class DataSet:
     config: DataConfig  # with absolute paths
     all: Images
     splits: dict[str, Images]
+    groups: Groups
+    history: History  # of the weights that training starts from
 
     @classmethod
-    def of(cls, catalog: Catalog, config: DataConfig) -> "DataSet":
+    def of(cls, catalog: Catalog, config: DataConfig, history: History = NO_HISTORY) -> "DataSet":
         everything = Images(catalog, np.arange(len(catalog.images)), catalog.findings.intensity)
-        splits = {name: everything.narrowed(indices) for name, indices in split_indices(catalog, config).items()}
-        return cls(config, everything, splits)
+        groups = related(catalog, config)
+        indices = split_indices(catalog, config, groups, history)
+        return cls(
+            config, everything, {name: everything.narrowed(own) for name, own in indices.items()}, groups, history
+        )
+
+    def as_recorded(self, run: History) -> "DataSet":
+        """With the split that a run made of it."""
+        indices = recorded_indices(self.all.catalog, run)
+        return replace(self, splits={name: self.all.narrowed(own) for name, own in indices.items()})
 
     @property
-    def problems(self) -> list[str]:
-        return self.all.catalog.findings.problems
+    def findings(self) -> Findings:
+        return self.all.catalog.findings
 
     def names(self) -> dict[str, list[str]]:
         return {split: [part.name(i) for i in range(len(part))] for split, part in self.splits.items()}
 
     def require_usable(self) -> None:
         """Raise on faulty files, all at once, unless they may be skipped."""
-        if self.problems and not (self.config.skip_bad and len(self.all)):
-            listed = "\n".join(f"  {problem}" for problem in self.problems[:200])
-            more = "\n  `segtrain check` lists the rest." if len(self.problems) > 200 else ""
+        problems = self.findings.problems
+        if problems and not (self.config.skip_bad and len(self.all)):
+            listed = "\n".join(f"  {problem}" for problem in problems[:MOST_FAULTS_SHOWN])
+            more = "\n  `segtrain check` lists the rest." if len(problems) > MOST_FAULTS_SHOWN else ""
             remedy = "Mend them, or set data.skip_bad=true to go on without them" if len(self.all) else "None is usable"
-            raise SegtrainError(f"{len(self.problems)} faults in {self.config.root}. {remedy}:\n{listed}{more}")
+            raise SegtrainError(f"{counted(len(problems), 'fault')} in {self.config.root}. {remedy}:\n{listed}{more}")
         if not len(self.all):
-            raise SegtrainError(f"{self.config.root} holds no labelled image. Check data.root.")
+            lines = [f"{self.config.root} holds no labelled image. Check data.root."]
+            raise SegtrainError("\n  ".join(lines + accounting.described(self.findings.passed_over)))
 
     def summary(self, with_splits: bool = True) -> list[str]:
         """How the data was understood."""
-        findings = self.all.catalog.findings
-        counts = ", ".join(f"{len(part)} {name}" for name, part in self.splits.items() if len(part))
-        given = len(self.all.catalog.given_split("val"))
-        how = "" if given else f" (validation split off with data.split_seed={self.config.split_seed})"
-        counts = f"{counts}{how}" if with_splits and counts else str(len(self.all))
+        findings, images = self.findings, str(len(self.all))
+        if with_splits and len(self.all):
+            images = ", ".join(f"{len(part)} {name}" for name, part in self.splits.items() if len(part))
+            if not len(self.all.catalog.given_split("val")):
+                images += f" (validation split off with data.split_seed={self.config.split_seed})"
         lines = [
-            f"Data: {self.config.root}, read as {findings.layout}.",
-            f"Images: {counts}. Objects: {len(self.all.objects()[0])}. Classes: {some(findings.class_names, 12)}.",
+            f"Data: {printable(str(self.config.root))}, read as {findings.layout}.",
+            f"Images: {images}. Objects: {len(self.all.objects()[0])}. Classes: {some(findings.class_names, 12)}.",
         ]
         if findings.reading:
             lines.append(findings.reading)
         if findings.intensity:
             lines.append("Pictures past 8 bits are stretched from {:g} to {:g}.".format(*findings.intensity))
-        return lines
+        return lines + accounting.described(findings.passed_over)
 
     def warnings(self) -> list[str]:
-        train, found = self.splits["train"], list(self.all.catalog.findings.notes)
+        found = list(self.findings.notes)
+        if unmatched := [self.all.name(i) for i in self.groups.unmatched]:
+            found.append(f"data.group does not match {counted(len(unmatched), 'image')}: {some(unmatched)}")
         for name in ("val", "test"):
-            part = self.splits[name]
-            if twins := [part.name(i) for i in np.flatnonzero(np.isin(part.digests, train.digests)).tolist()]:
-                found.append(
-                    f"{len(twins)} {name} images are identical to training images, which flatters scores: {some(twins)}"
-                )
+            found += self._leaks(name)
         for name in ("train", "val"):
             held = set(self.all.catalog.objects["label"][self.splits[name].objects()[0]].tolist())
             if absent := [text for label, text in enumerate(self.all.class_names, 1) if label not in held]:
                 found.append(f"No {name} image has an object of the classes {some(absent, 6)}")
         return found
 
+    def _leaks(self, split: str) -> list[str]:
+        """The ways in which a split's pictures are not new to the model."""
+        part, train = self.splits[split], self.splits["train"]
+        identical = np.isin(part.digests, train.digests)
+        related = np.isin(self.groups.numbers[part.indices], self.groups.numbers[train.indices])
+        ways = {
+            "are identical to training images": identical,
+            "are near-copies of training images, or in their group": related & ~identical,
+            f"trained {self.history.source}": np.isin(part.digests, self.history.train),
+        }
+        lines = []
+        for way, chosen in ways.items():
+            if names := [part.name(i) for i in np.flatnonzero(chosen).tolist()]:
+                lines.append(f"{len(names)} {split} images {way}, which flatters scores: {some(names)}")
+        return lines
 
-def open_data(config: DataConfig) -> DataSet:
+
+def open_data(config: DataConfig, history: History = NO_HISTORY) -> DataSet:
     config = located(config)
-    data = DataSet.of(scan(config), config)
+    data = DataSet.of(scan(config), config, history)
     data.require_usable()
     return data

@@ -3,73 +3,102 @@
 from collections import Counter
 from typing import NamedTuple
 
+import numpy as np
+
 from segtrain import pictures
 from segtrain.config import AUTO, DataConfig
+from segtrain.data import twins
 from segtrain.data.catalog import Packed
-from segtrain.data.mask_values import Reading
+from segtrain.data.masks.codes import SPECK_AREA
+from segtrain.data.masks.reading import Reading
 from segtrain.data.records import MAX_OBJECTS, Drawn, Record
-from segtrain.errors import BadFile
+from segtrain.errors import BadFile, OutOfMemory
 from segtrain.structures import Size, Turn
 
-SPECK_AREA = 10  # pixels; what lossy compression leaves beside an edge
+EVENTS = {  # what may be done or seen in reading a picture, and the note on it
+    "resized": "{count} images have labels at another resolution, resized by nearest neighbour: {names}",
+    "shares": "{count} images have outlines from 0 to 1, read as shares of the width and height: {names}",
+    "small": "{count} objects under data.min_area, or specks in lossy masks, were dropped, from {names}",
+    "empty": "{count} objects cover no pixel and were dropped, from {names}",
+    "no_area": "{count} points and lines have no area and were dropped, from {names}",
+    "region": "{count} annotations only mark a region to look in and were dropped, from {names}",
+    "crowd": "{count} crowd regions are trained neither as objects nor as background (see data.crowds), in {names}",
+    "exif_unclear": "{count} images have an EXIF rotation that their labels' shape cannot confirm; look at {names}",
+    "exif_stored": "{count} images have labels drawn before their EXIF rotation, now turned with them: {names}",
+}
 
 
 class Inspected(NamedTuple):
     size: Size
     digest: int
+    thumbnail: np.ndarray
     value_range: pictures.Range | None
     class_names: list[str | None]
     objects: Packed
-    events: dict[str, int]  # counts of what was done or seen, for the notes
+    events: dict[str, int]  # counts, by the names in EVENTS
 
 
-def inspect(record: Record, reading: Reading, config: DataConfig, labels_ignore_exif: bool = False) -> Inspected | str:
+def inspect(
+    record: Record, reading: Reading, config: DataConfig, labels_ignore_exif: bool = False
+) -> Inspected | BadFile:
     """What `record` holds, or what is wrong with it."""
     try:
-        picture = pictures.decode(record.path)
-        drawn = record.labels.read(picture.size, reading) if record.labels else Drawn(picture.size, [])
-        source = record.labels.path if record.labels else record.path
-        if len(drawn.objects) > MAX_OBJECTS:
-            raise BadFile(
-                source, f"has more than {MAX_OBJECTS:,} objects in one picture. Check data.masks, or cut it up."
-            )
-        turn, events = _turn_for(drawn.size, picture, labels_ignore_exif)
-        if not _same_shape(turn.size(drawn.size), picture.size):
-            sizes = f"{drawn.size[1]} x {drawn.size[0]}, and {record.path} is {picture.size[1]} x {picture.size[0]}"
-            raise BadFile(source, f"is drawn at {sizes}. Export the labels at the picture's shape.")
+        return _inspected(record, reading, config, labels_ignore_exif)
     except BadFile as error:
-        return str(error)
+        return error.with_traceback(None)
+    except MemoryError:
+        raise OutOfMemory(record.path) from None
 
-    events["resized"] = int(turn.size(drawn.size) != picture.size)
-    smallest = config.min_area if config.min_area != AUTO else SPECK_AREA if drawn.lossy else 0
+
+def _inspected(record: Record, reading: Reading, config: DataConfig, labels_ignore_exif: bool) -> Inspected:
+    picture = pictures.decode(record.path)
+    drawn = record.labels.read(picture.size, reading) if record.labels else Drawn(picture.size, [])
+    source = record.labels.path if record.labels else record.path
+    if len(drawn.objects) > MAX_OBJECTS:
+        raise BadFile(source, f"has more than {MAX_OBJECTS:,} objects in one picture. Check data.masks, or cut it up.")
+    events = Counter(drawn.events)
+    turn, size = Turn(), drawn.size or picture.size
+    if picture.turn != Turn():
+        turn, seen = _turn_for(drawn.size, picture, labels_ignore_exif)
+        events[seen] += 1
+    if not _same_shape(turn.size(size), picture.size):
+        sizes = f"{size[1]} x {size[0]}, and {record.path} is {picture.size[1]} x {picture.size[0]}"
+        raise BadFile(source, f"is drawn at {sizes}. Export the labels at the picture's shape.")
+    events["resized"] = int(turn.size(size) != picture.size)
+
+    smallest = config.min_area
+    if smallest == AUTO:
+        smallest = SPECK_AREA if drawn.lossy else 0
     kept = []
     for one in drawn.objects:
-        mask = one.mask.turned(turn, drawn.size).resized(turn.size(drawn.size), picture.size)
+        mask = one.mask.turned(turn, size).resized(turn.size(size), picture.size)
         if not mask.pixels.size:
             events["empty"] += 1
-        elif not one.crowd and mask.area < smallest:
+        elif smallest and not one.crowd and mask.area < smallest:
             events["small"] += 1
         else:
             crowd = one.crowd and (one.class_name is None or config.crowds != "objects")
             events["crowd"] += crowd and one.class_name is not None
             kept.append(one._replace(mask=mask, crowd=crowd))
     return Inspected(
-        picture.size,
-        picture.digest(),
-        pictures.value_range(picture.values),
-        [one.class_name for one in kept],
-        Packed.of([one.mask for one in kept], [one.crowd for one in kept]),
-        dict(+events),
+        size=picture.size,
+        digest=picture.digest(),
+        thumbnail=twins.thumbnail(picture.values),
+        value_range=pictures.value_range(picture.values),
+        class_names=[one.class_name for one in kept],
+        objects=Packed.of([one.mask for one in kept], [one.crowd for one in kept]),
+        events=dict(+events),
     )
 
 
-def _turn_for(size: Size, picture: pictures.Decoded, labels_ignore_exif: bool) -> tuple[Turn, Counter[str]]:
+def _turn_for(size: Size | None, picture: pictures.Decoded, labels_ignore_exif: bool) -> tuple[Turn, str]:
     """Labels drawn in a tool that ignores EXIF must be turned as the picture was. Their shape tells, unless square."""
-    if picture.turn == Turn():
-        return Turn(), Counter()
+    if size is None:
+        return Turn(), "exif_unclear"
     upright, stored = _same_shape(size, picture.size), _same_shape(picture.turn.size(size), picture.size)
-    seen = "exif_unclear" if upright and stored else "exif_stored" if stored else "exif_upright"
-    return picture.turn if stored and (labels_ignore_exif or not upright) else Turn(), Counter([seen])
+    if upright and stored:
+        return picture.turn if labels_ignore_exif else Turn(), "exif_unclear"
+    return (picture.turn, "exif_stored") if stored else (Turn(), "exif_upright")
 
 
 def _same_shape(first: Size, second: Size) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections import Counter, defaultdict
+import zlib
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -12,28 +12,24 @@ from pathlib import Path
 import numpy as np
 
 from segtrain.config import AUTO, DataConfig
-from segtrain.console import some
-from segtrain.data import label_maps, mask_values
-from segtrain.data.catalog import IMAGE, NO_SPLIT, OBJECT, Catalog, Findings
-from segtrain.data.inspection import Inspected, inspect
+from segtrain.console import printable, some
+from segtrain.data import accounting, class_lists, classes, twins
+from segtrain.data.catalog import IMAGE, LIKENESS, NO_SPLIT, OBJECT, Catalog, Findings
+from segtrain.data.inspection import EVENTS, Inspected, inspect
+from segtrain.data.label_maps import LabelMap
 from segtrain.data.layouts import recognise
-from segtrain.data.mask_evidence import survey
-from segtrain.data.mask_values import Reading
+from segtrain.data.masks import evidence, values
+from segtrain.data.masks.codes import SPECK_AREA
+from segtrain.data.masks.reading import Reading
+from segtrain.data.records import OBJECT as NAMELESS
 from segtrain.data.records import SPLITS, Listing, Record
-from segtrain.data.tree import Tree, list_tree, natural
-from segtrain.errors import SegtrainError
-from segtrain.files import bundled, replacing
+from segtrain.data.tree import Tree, list_tree
+from segtrain.errors import BadFile, SegtrainError, Unreadable
+from segtrain.files import bundled, cache_folder, replacing
 from segtrain.machine import in_parallel
 
-_NOT_PART_OF_A_SCAN = ("val_fraction", "split_seed", "split", "skip_bad", "image_size", "short_side", "scale")
-_EVENT_NOTES = {
-    "resized": "{count} images have labels at another resolution, resized by nearest neighbour: {names}",
-    "small": "{count} objects under data.min_area, or specks in lossy masks, were dropped, from {names}",
-    "empty": "{count} objects cover no pixel and were dropped, from {names}",
-    "crowd": "{count} crowd regions are trained neither as objects nor as background (see data.crowds), in {names}",
-    "exif_unclear": "{count} images have an EXIF rotation that their labels' shape cannot confirm; look at {names}",
-    "exif_stored": "{count} images have labels drawn before their EXIF rotation, now turned with them: {names}",
-}
+_NOT_PART_OF_A_SCAN = ("val_fraction", "split_seed", "group", "split", "skip_bad", "image_size", "short_side", "scale")
+Read = list[tuple[Record, Inspected]]
 
 
 def located(config: DataConfig) -> DataConfig:
@@ -50,144 +46,216 @@ def located(config: DataConfig) -> DataConfig:
 def scan(config: DataConfig) -> Catalog:
     """The catalog of the data that a `located` config names. Faulty files are left out, and listed in its findings."""
     assert config.root
-    tree = list_tree(config.root, "data.root", leave_out=config.val_root)
-    val_tree = list_tree(config.val_root, "data.val_root", leave_out=config.root) if config.val_root else None
+    trees = [list_tree(config.root, "data.root", leave_out=config.val_root)]
+    if config.val_root:
+        trees.append(list_tree(config.val_root, "data.val_root", leave_out=config.root))
 
     settings = repr({key: value for key, value in asdict(config).items() if key not in _NOT_PART_OF_A_SCAN})
-    named = [path for path in (config.annotations, config.val_annotations, config.classes) if isinstance(path, str)]
-    code = sorted(Path(__file__).parents[1].rglob("*.py"))  # A new version may read the same files differently.
-    statuses = [path.stat() for path in [*map(Path, named), *code] if path.exists()]
-    stamps = [(status.st_size, status.st_ctime_ns) for status in statuses]
-    stamp = repr((tree.stamp, val_tree and val_tree.stamp, stamps))
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).resolve()
-    cache = home / "segtrain" / f"{hashlib.sha1(ascii(settings).encode()).hexdigest()}.npz"
+    cache = cache_folder() / f"{hashlib.sha1(ascii(settings).encode()).hexdigest()}.npz"
+    stamp = _stamp(trees, config)
     with suppress(Exception):  # A missing or damaged cache only costs a scan.
         if saved := Catalog.load(cache, stamp):
             return saved
 
-    catalog = _read_all(_listing(tree, val_tree, config), tree, config)
-    if not any(cache.is_relative_to(root) for root in (config.root, config.val_root) if root):
+    catalog, faults = _read(trees, config)
+    may_pass = any(isinstance(fault, Unreadable) for fault in faults)
+    if not may_pass and not any(cache.is_relative_to(tree.root) for tree in trees):
         with suppress(SegtrainError), replacing(cache) as file:
             catalog.save(file, stamp)
     return catalog
 
 
-def _listing(tree: Tree, val_tree: Tree | None, config: DataConfig) -> Listing:
-    listing = recognise(tree, config, config.annotations)
-    if not (val_tree or config.val_annotations):
+def _stamp(trees: list[Tree], config: DataConfig) -> str:
+    """Changes with any file that a scan reads, and with the code, which may read the same files differently."""
+    named = [
+        Path(path) for path in (config.annotations, config.val_annotations, config.classes) if isinstance(path, str)
+    ]
+    code = sorted(Path(__file__).parents[1].rglob("*.py"))
+    statuses = [path.stat() for path in [*named, *code] if path.exists()]
+    return repr(([tree.stamp for tree in trees], [(status.st_size, status.st_ctime_ns) for status in statuses]))
+
+
+def _read(trees: list[Tree], config: DataConfig) -> tuple[Catalog, list[BadFile]]:
+    listing = _listing(trees, config)
+    _settle_unlabelled(listing, config)
+    mask_paths = [path for record in listing.records if record.labels for path in record.labels.value_files()]
+    label_map = _label_map(listing, trees[0], config, look=bool(mask_paths) or listing.numbered_classes)
+    reading = Reading()
+    if mask_paths:
+        found = evidence.survey(mask_paths, smoothed=config.smoothed is True)
+        reading = values.decide(found, config, label_map, listing.class_masks, listing.several_masks)
+
+    results = _inspect_all(listing.records, reading, config)
+    faults = [result for result in results if isinstance(result, BadFile)]
+    good = [(record, result) for record, result in zip(listing.records, results) if isinstance(result, Inspected)]
+    _ask_about_crowds(good, config)
+    used = {
+        name for _, one in good for name, crowd in zip(one.class_names, one.objects.rows["crowd"]) if name and not crowd
+    }
+    settled = classes.settle(used, listing, reading, label_map, config)
+    good = [(record, _with_labels(result, settled.labels, config)) for record, result in good]
+    _ask_about_specks(good, config)
+
+    decisions = listing.decisions + _what_makes_an_object(listing, reading, bool(mask_paths))
+    if listing.possible_classes and used == {NAMELESS}:
+        listing.notes.append(
+            f"The folders {some(listing.possible_classes, 12)} may be classes, and are read as one. If they are, set "
+            "data.class_folders=true; if they are slides or patients, keep each on one side with data.group."
+        )
+    findings = Findings(
+        layout=listing.layout,
+        reading=printable(" ".join(decisions)) or None,
+        class_names=settled.names,
+        category_ids=settled.category_ids,
+        intensity=_intensity(good),
+        problems=[printable(str(problem)) for problem in (*listing.problems, *faults)],
+        notes=[printable(note) for note in (*listing.notes, *_event_notes(good))],
+        passed_over=accounting.passed_over(listing, trees),
+    )
+    return _packed(findings, good), faults
+
+
+def _listing(trees: list[Tree], config: DataConfig) -> Listing:
+    """Of data.root, with the validation images of data.val_root or data.val_annotations in place of its own."""
+    listing = recognise(trees[0], config)
+    listing.consulted += [path for path in (config.classes,) if isinstance(path, str)]
+    if not (config.val_root or config.val_annotations):
         return listing
-    other = recognise(val_tree or tree, config, config.val_annotations)
-    val = [record for record in other.records if record.split == "val" and record.labels and val_tree]
-    val = val or [record for record in other.records if record.labels or val_tree]
+    elsewhere = bool(config.val_root)
+    other = recognise(trees[-1], replace(config, annotations=config.val_annotations))
+    val = [record for record in other.records if record.split == "val" and record.labels and elsewhere]
+    if val:
+        other.leave_out(
+            "pictures under data.val_root outside its validation split", [r for r in other.records if r.split != "val"]
+        )
+    val = val or [record for record in other.records if record.labels or elsewhere]
     taken = {record.path for record in val}
-    if unused := sum(
-        record.split == "val" and record.path not in taken and bool(record.labels) for record in listing.records
-    ):
-        listing.notes.append(f"{unused} validation images under data.root are not used, since others were given")
     # One annotation file for all the pictures leaves them with no split, and the validation file picks from them.
-    kept = [r for r in listing.records if r.split != "val" and (r.path not in taken or (r.labels and val_tree))]
-    listing.records = kept + [replace(record, split="val") for record in val]
+    replaced = [r for r in listing.records if r.split == "val" or (r.path in taken and not (r.labels and elsewhere))]
+    listing.leave_out("validation pictures under data.root, since others were given", replaced)
+    listing.records += [replace(record, split="val") for record in val]
     listing.problems += other.problems
+    listing.consulted += other.consulted
     listing.class_order += other.class_order
+    listing.decisions += [line for line in other.decisions if line not in listing.decisions]
+    for reason, paths in other.passed_over.items():
+        listing.pass_over(reason, paths)
     listing.category_ids.pop("val", None)
     if val and val[0].split in other.category_ids:
         listing.category_ids["val"] = other.category_ids[val[0].split]
     return listing
 
 
-def _reading(listing: Listing, tree: Tree, config: DataConfig) -> Reading | None:
-    paths = [path for record in listing.records if record.labels for path in record.labels.value_files()]
-    if not paths:
-        return None
-    if config.classes is None:
-        label_map = label_maps.found_in(tree, listing.notes) or listing.label_map
-    else:
-        label_map = label_maps.from_setting(config.classes)
-    return mask_values.decide(survey(paths), config, label_map, listing.class_masks, listing.several_masks)
+def _settle_unlabelled(listing: Listing, config: DataConfig) -> None:
+    unlabelled = [record for record in listing.records if not record.labels]
+    if config.unlabelled == "skip" or (config.unlabelled == AUTO and not listing.unlabelled_is_background):
+        listing.leave_out("pictures without labels (data.unlabelled=background trains on them as empty)", unlabelled)
+        return
+    if not any(record.labels and record.split == "test" for record in listing.records):
+        listing.leave_out("pictures of a test split without labels", [r for r in unlabelled if r.split == "test"])
+    if names := [record.name for record in listing.records if not record.labels]:
+        listing.notes.append(
+            f"{len(names)} images have no labels and count as background (data.unlabelled=skip leaves them out): "
+            + some(names)
+        )
 
 
-def _read_all(listing: Listing, tree: Tree, config: DataConfig) -> Catalog:
-    notes, records = listing.notes, listing.records
-    if unlabelled := [record.name for record in records if not record.labels]:
-        if config.unlabelled == "background" or (config.unlabelled == AUTO and listing.unlabelled_is_background):
-            fate = "count as background (data.unlabelled=skip leaves them out)"
-            labelled_splits = {record.split for record in records if record.labels}
-            records = [record for record in records if record.split != "test" or "test" in labelled_splits]
-        else:
-            fate = "are left out (data.unlabelled=background trains on them as empty)"
-            records = [record for record in records if record.labels]
-        notes.append(f"{len(unlabelled)} images have no labels and {fate}: {some(unlabelled)}")
+def _label_map(listing: Listing, tree: Tree, config: DataConfig, look: bool) -> LabelMap | None:
+    if config.classes is not None:
+        return class_lists.from_setting(config.classes)
+    return (class_lists.found_in(tree, listing) or listing.label_map) if look else None
 
-    reading = _reading(listing, tree, config)
-    job = partial(inspect, reading=reading or Reading(), config=config)
+
+def _inspect_all(records: list[Record], reading: Reading, config: DataConfig) -> list[Inspected | BadFile]:
+    job = partial(inspect, reading=reading, config=config)
     results = list(in_parallel(job, records, "Checking files"))
     seen = {event for result in results if isinstance(result, Inspected) for event in result.events}
     if "exif_stored" in seen and "exif_upright" not in seen:  # Then those whose shape cannot tell were drawn so too.
         for i, result in enumerate(results):
             if isinstance(result, Inspected) and "exif_unclear" in result.events:
                 results[i] = job(records[i], labels_ignore_exif=True)
+    return results
 
-    problems = listing.problems + [result for result in results if isinstance(result, str)]
-    good = [(record, result) for record, result in zip(records, results) if isinstance(result, Inspected)]
-    for event, wording in _EVENT_NOTES.items():
-        if hit := {record.path: result.events[event] for record, result in good if event in result.events}:
-            notes.append(wording.format(count=sum(hit.values()), names=some([os.path.basename(path) for path in hit])))
+
+def _with_labels(result: Inspected, labels: dict[str, int], config: DataConfig) -> Inspected:
+    """Objects of classes that were not chosen become background. A crowd of a class with no object is void."""
+    rows = result.objects.rows
+    rows["label"] = [labels.get(name, 0) if name else 0 for name in result.class_names]
+    if not config.only_classes:
+        return result
+    is_void = np.array([name is None for name in result.class_names], bool)
+    return result._replace(objects=result.objects.kept((rows["label"] > 0) | is_void))
+
+
+def _ask_about_crowds(good: Read, config: DataConfig) -> None:
     crowds = sum(result.events.get("crowd", 0) for _, result in good)
     if config.crowds == AUTO and 2 * crowds > sum(len(result.class_names) for _, result in good):
         raise SegtrainError(
-            f"Most annotations in {tree.root} are marked iscrowd, as some tools mark every painted mask. "
+            f"Most annotations in {config.root} are marked iscrowd, as some tools mark every painted mask. "
             "If they are single objects, set data.crowds=objects; if they are crowds, data.crowds=ignore."
         )
-    names = _class_names(listing, reading, [result for _, result in good])
+
+
+def _ask_about_specks(good: Read, config: DataConfig) -> None:
+    """Whatever the form, a misreading tends to show as a dust of tiny objects, or as objects with no pixel."""
+    if config.min_area != AUTO or not good:
+        return
+    areas = [result.objects.rows["area"][~result.objects.rows["crowd"]] for _, result in good]
+    empty = [result.events.get("empty", 0) for _, result in good]
+    specks = [int((own < SPECK_AREA).sum()) + none for own, none in zip(areas, empty)]
+    total = sum(map(len, areas)) + sum(empty)
+    if 2 * sum(specks) > total:
+        worst = good[int(np.argmax(specks))][0].labels
+        raise SegtrainError(
+            f"{sum(specks):,} of {total:,} objects are specks of under {SPECK_AREA} pixels (see "
+            f"{worst.path if worst else config.root}). The labels may have been compressed, resized with smoothing, or "
+            "drawn at another scale: export them again. If the specks are dirt, set "
+            f"data.min_area={SPECK_AREA} to drop them; if the objects are that small, data.min_area=0."
+        )
+
+
+def _what_makes_an_object(listing: Listing, reading: Reading, from_values: bool) -> list[str]:
+    meanings = sorted({text for record in listing.records if record.labels for text in record.labels.meanings(reading)})
+    if from_values:
+        return [reading.described(meanings)]
+    return [f"{text[0].upper()}{text[1:]}." for text in meanings]
+
+
+def _event_notes(good: Read) -> list[str]:
+    notes = []
+    for event, wording in EVENTS.items():
+        if hit := {record.path: result.events[event] for record, result in good if event in result.events}:
+            notes.append(wording.format(count=sum(hit.values()), names=some([os.path.basename(path) for path in hit])))
+    return notes
+
+
+def _intensity(good: Read) -> tuple[float, float] | None:
     ranges = np.array([result.value_range for _, result in good if result.value_range])
-    intensity = (
-        (float(ranges[:, 0].min()), float(max(ranges[:, 1].max(), ranges[:, 0].min() + 1e-6))) if len(ranges) else None
-    )
-    ids = {split or "": _category_ids(known, names) for split, known in listing.category_ids.items()}
-    notes += reading.notes if reading else ()
-    return _packed(
-        Findings(listing.layout, str(reading) if reading else None, names, ids, intensity, problems, notes), good
-    )
+    if not len(ranges):
+        return None
+    low = float(ranges[:, 0].min())
+    return low, float(max(ranges[:, 1].max(), low + 1e-6))
 
 
-def _class_names(listing: Listing, reading: Reading | None, results: list[Inspected]) -> list[str]:
-    """Those with an object in any split, in the user's order where there is one."""
-    used = {
-        name
-        for one in results
-        for name, crowd in zip(one.class_names, one.objects.rows["crowd"])
-        if name is not None and not crowd
-    }
-    ids = {name: number for known in listing.category_ids.values() for name, number in known.items()}
-    ordered = sorted(listing.class_order, key=lambda name: natural(str(ids.get(name, ""))))
-    ordered += [*(reading.names.values() if reading else ()), *sorted(used, key=natural)]
-    return [name for name in dict.fromkeys(ordered) if name in used]
-
-
-def _category_ids(known: dict[str, int], names: list[str]) -> list[int | str]:
-    """The user's id of each class; one that their file lacks gets a new one."""
-    fresh = max((number for number in known.values() if isinstance(number, int)), default=0)
-    return [known.get(name, fresh + label) for label, name in enumerate(names, 1)]
-
-
-def _packed(findings: Findings, good: list[tuple[Record, Inspected]]) -> Catalog:
-    labels: dict[str | None, int] = defaultdict(
-        int, {name: label for label, name in enumerate(findings.class_names, 1)}
-    )
-    images = np.zeros(len(good), IMAGE)
-    totals: Counter[str] = Counter()
+def _packed(findings: Findings, good: Read) -> Catalog:
+    images, likeness = np.zeros(len(good), IMAGE), np.zeros(len(good), LIKENESS)
+    objects_before = bytes_before = 0
     for i, (record, result) in enumerate(good):
         rows, split = result.objects.rows, NO_SPLIT if record.split is None else SPLITS.index(record.split)
-        images[i] = *result.size, split, result.digest, totals["objects"], len(rows)
-        rows["label"] = [labels[name] for name in result.class_names]
-        rows["end"] += totals["bytes"]
-        totals.update(objects=len(rows), bytes=len(result.objects.runs))
-    texts = [
-        [record.path for record, _ in good],
-        [record.name for record, _ in good],
-        [json.dumps(record.image_id) for record, _ in good],
-    ]
-    paths, names, ids = (np.array([os.fsencode(text) for text in column], "S") for column in texts)
+        images[i] = *result.size, split, result.digest, objects_before, len(rows)
+        rows["end"] += bytes_before
+        objects_before += len(rows)
+        bytes_before += len(result.objects.runs)
+    paths = np.array([os.fsencode(record.path) for record, _ in good], "S")
+    names = np.array([printable(record.name).encode() for record, _ in good], "S")
+    ids = np.array([json.dumps(record.image_id).encode() for record, _ in good], "S")
     objects = np.frombuffer(b"".join(result.objects.rows.tobytes() for _, result in good), OBJECT)
     runs = np.frombuffer(b"".join(result.objects.runs for _, result in good), np.uint8)
-    return Catalog(findings, images, paths, names, ids, objects, runs)
+    catalog = Catalog(findings, images, likeness, paths, names, ids, objects, runs)
+
+    thumbnails = np.array([result.thumbnail for _, result in good], np.uint8).reshape(-1, twins.SIDE, twins.SIDE)
+    sizes = np.stack((images["width"], images["height"]), 1).astype(float)
+    layouts = twins.object_layout(sizes, catalog.owners(), objects["box"], objects["area"] * ~objects["crowd"])
+    likeness["group"] = twins.twin_groups(thumbnails, layouts)
+    likeness["look"] = [zlib.crc32(thumbnail) for thumbnail in thumbnails]
+    return catalog

@@ -1,50 +1,150 @@
-"""Which images train and which validate."""
+"""Which images train and which validate.
+
+A picture's side follows from the picture alone, so it stays there as the set grows. Related pictures go as one group.
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from segtrain.config import DataConfig
+from segtrain.data import twins
 from segtrain.data.catalog import NO_SPLIT, Catalog
+from segtrain.errors import SegtrainError
+
+_ROBOFLOW_COPY = re.compile(r"([^/]+)\.rf\.[0-9a-z]+\.\w+$", re.I)
 
 
-def split_indices(catalog: Catalog, config: DataConfig) -> dict[str, np.ndarray]:
+class History(NamedTuple):
+    """The digests of the pictures that an earlier run trained and validated on."""
+
+    train: np.ndarray
+    val: np.ndarray
+    source: str = ""
+
+
+NO_HISTORY = History(np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+
+class Groups(NamedTuple):
+    numbers: np.ndarray  # [I], the same for pictures that must stay on one side
+    keys: list[str]  # [I], what a picture's side is drawn from
+    unmatched: list[int]  # the pictures that data.group does not match
+
+
+def related(catalog: Catalog, config: DataConfig) -> Groups:
+    """Twins, Roboflow's copies of one source, and pictures with the same match of data.group."""
+    try:
+        pattern = re.compile(config.group) if config.group else None
+    except re.error as error:
+        raise SegtrainError(f"data.group={config.group} is not a regular expression ({error}). Correct it.") from None
+    links: list[tuple[int, int]] = []
+    first_with: dict[Hashable, int] = {}
+    keys, unmatched = [], []
+    for i, (twin, look) in enumerate(catalog.likeness.tolist()):
+        path = catalog.path(i).removeprefix(f"{config.root}{os.sep}")
+        own = []
+        if pattern and (found := pattern.search(path)):
+            own.append(f"group {found.groups() or found[0]!r}")
+        elif pattern:
+            unmatched.append(i)
+        if copy := _ROBOFLOW_COPY.search(path):
+            own.append(f"source {copy[1]!r}")
+        keys.append(own[0] if own else f"look {look}")
+        links += [(first_with.setdefault(key, i), i) for key in (*own, twin)]
+    if keys and len(unmatched) == len(keys):
+        example = catalog.path(0).removeprefix(f"{config.root}{os.sep}")
+        raise SegtrainError(f"data.group={config.group} matches no picture's path, such as {example}. Correct it.")
+    return Groups(twins.joined(len(keys), np.array(links, int).reshape(-1, 2)), keys, unmatched)
+
+
+def split_indices(catalog: Catalog, config: DataConfig, groups: Groups, history: History) -> dict[str, np.ndarray]:
     """The images of each split: as the folder gives them, with validation split off if it gives none."""
-    train = np.union1d(catalog.given_split("train"), np.flatnonzero(catalog.images["split"] == NO_SPLIT))
-    val = catalog.given_split("val")
+    train, val = _pool(catalog), catalog.given_split("val")
     if not len(val):
-        val = _split_off(catalog, train, config.val_fraction, config.split_seed)
+        val = _split_off(catalog, train, config, groups, history)
         train = np.setdiff1d(train, val)
     return {"train": train, "val": val, "test": catalog.given_split("test")}
 
 
-def _split_off(catalog: Catalog, pool: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """Identical images stay together, and each class in two or more distinct images is on both sides."""
-    digests, group_of = np.unique(catalog.images["digest"][pool], return_inverse=True)
-    if len(digests) < 2:
-        return pool[:0]
-    order = np.random.default_rng(seed).permutation(len(digests))
-    groups = np.full(len(catalog.images), -1)
-    groups[pool] = order[group_of]  # so that groups are numbered at random
+def recorded_indices(catalog: Catalog, history: History) -> dict[str, np.ndarray]:
+    """The split that a run made of this very data, by whatever rule."""
+    train, val = _pool(catalog), catalog.given_split("val")
+    if not len(val):
+        val = train[np.isin(catalog.images["digest"][train], history.val)]
+        train = np.setdiff1d(train, val)
+    return {"train": train, "val": val, "test": catalog.given_split("test")}
 
-    holds = np.zeros((len(digests), len(catalog.findings.class_names) + 1), bool)
-    owner = groups[catalog.owners()]
+
+def _pool(catalog: Catalog) -> np.ndarray:
+    return np.union1d(catalog.given_split("train"), np.flatnonzero(catalog.images["split"] == NO_SPLIT))
+
+
+def _split_off(catalog: Catalog, pool: np.ndarray, config: DataConfig, groups: Groups, history: History) -> np.ndarray:
+    """Groups whose draw is under the fraction validate. A few then move, if a side would be empty or lack a class."""
+    digests, numbers, keys = catalog.images["digest"][pool], groups.numbers[pool], [groups.keys[i] for i in pool]
+    if len(np.unique(numbers)) < 2:  # All are related. Something must validate, and the warnings say what that costs.
+        numbers, keys = digests, list(map(str, digests))
+    _, first, group_of = np.unique(numbers, return_index=True, return_inverse=True)
+    count = len(first)
+    if count < 2:
+        return pool[:0]
+    draws = _draws((keys[i] for i in first), config.split_seed)
+    trained, validated = (np.bincount(group_of, np.isin(digests, side), count) > 0 for side in history[:2])
+    is_new = ~trained & ~validated
+    chosen = (validated & ~trained) | (is_new & (draws < config.val_fraction))
+    order = np.argsort(draws, kind="stable")
+    order = order[is_new[order]]  # the groups that may move, the nearest to validation first
+
+    # What each group holds. Column 0 stands for any picture at all, so that neither side is left empty.
+    holds = np.zeros((count, len(catalog.findings.class_names) + 1), bool)
+    group_of_image = np.full(len(catalog.images), -1)
+    group_of_image[pool] = group_of
+    owner = group_of_image[catalog.owners()]
     counted = (owner >= 0) & ~catalog.objects["crowd"]
     holds[owner[counted], catalog.objects["label"][counted]] = True
-    in_train, chosen = holds.sum(0), np.zeros(len(digests), bool)
+    holds[:, 0] = True
 
-    def take(candidates: np.ndarray, wanted: int) -> None:
-        """Move the first candidates that leave every class in training."""
-        for group in candidates:
-            if wanted <= 0:
-                return
-            if not chosen[group] and (in_train[holds[group]] > 1).all():
+    _limit_share(chosen, order, np.bincount(group_of), config.val_fraction)
+    _share_classes(chosen, order, holds)
+    if not chosen.any() and len(order):
+        chosen[order[0]] = True
+    return pool[chosen[group_of]]
+
+
+def _draws(keys: Iterable[str], seed: int) -> np.ndarray:
+    """A number from 0 to 1 for each key, the same on any machine."""
+    hashes = (hashlib.sha1(f"{seed} {key}".encode("utf-8", "backslashreplace")).digest() for key in keys)
+    return np.array([int.from_bytes(one[:8], "big") / 2**64 for one in hashes])
+
+
+def _limit_share(chosen: np.ndarray, order: np.ndarray, sizes: np.ndarray, fraction: float) -> None:
+    """By chance, or by one large group, validation may take far more than was asked. It then gives some back."""
+    excess = sizes[chosen].sum() - (fraction + (1 - fraction) / 3) * sizes.sum()
+    movable = order[::-1][chosen[order[::-1]]]
+    for group in movable[np.argsort(-sizes[movable], kind="stable")]:
+        if excess <= 0:
+            return
+        chosen[group] = False
+        excess -= sizes[group]
+
+
+def _share_classes(chosen: np.ndarray, order: np.ndarray, holds: np.ndarray) -> None:
+    """Every class is trained on, and is validated too where another group holds it."""
+    in_train = holds[~chosen].sum(0)
+    rarest_first = np.argsort(holds.sum(0), kind="stable")
+    for label in rarest_first:
+        holders = order[holds[order, label]]
+        if not in_train[label] and len(holders):
+            chosen[holders[-1]] = False
+            in_train += holds[holders[-1]]
+    for label in rarest_first:
+        if not holds[chosen, label].any():
+            spare = (group for group in order[holds[order, label]] if (in_train[holds[group]] > 1).all())
+            if (group := next(spare, None)) is not None:
                 chosen[group] = True
-                in_train[holds[group]] -= 1
-                wanted -= 1
-
-    for label in np.argsort(in_train, kind="stable"):  # the rarest first
-        if not (holds[:, label] & chosen).any():
-            take(np.flatnonzero(holds[:, label]), 1)
-    take(np.arange(len(digests)), min(max(round(fraction * len(digests)), 1), len(digests) - 1) - int(chosen.sum()))
-    if not chosen.any():
-        chosen[0] = True
-    return pool[chosen[groups[pool]]]
+                in_train -= holds[group]

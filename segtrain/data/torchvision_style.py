@@ -45,7 +45,7 @@ def load_dataset(root: str | os.PathLike, split: str | None = None, **options: A
     data = open_data(configure({f"data.{key}": value for key, value in settings.items()}).data)
     for line in data.summary():
         log.info(line)
-    for line in data.problems + data.warnings():
+    for line in data.findings.problems + data.warnings():
         log.warning(line)
     return TorchvisionDataset(data.splits[split] if split else data.all)
 

@@ -56,7 +56,7 @@ def _score_model(config: Config, given: set[str]) -> None:
     data = open_data(config.data)
     for line in data.summary(with_splits=False):
         log.info(line)
-    for line in data.problems + data.all.catalog.findings.notes:
+    for line in data.findings.problems + data.all.catalog.findings.notes:
         log.warning(line)
     images, which = _chosen_images(data, saved, own)
     images = replace(images, intensity=saved.spec.intensity or images.intensity)

@@ -12,7 +12,8 @@ from PIL import Image
 from segtrain import draw, pictures
 from segtrain.config import Config
 from segtrain.console import log, progress, some
-from segtrain.data.tree import folder_role, list_tree, parts
+from segtrain.data.names import in_mask_folder
+from segtrain.data.tree import list_tree
 from segtrain.devices import choose_device, take_over
 from segtrain.errors import BadFile, SegtrainError
 from segtrain.files import output_folder, write_json, write_text
@@ -104,7 +105,7 @@ def _inputs(wanted: str | None) -> tuple[dict[str, str], str | None]:
         return {os.path.basename(path): path}, None
     if os.path.isdir(path):
         tree = list_tree(path, "input", leave_out=os.path.realpath("runs"))
-        names = [name for name in tree.pictures if folder_role(parts(name)[0]) != "mask"] or tree.pictures
+        names = [name for name in tree.pictures if not in_mask_folder(name)] or tree.pictures
         if len(names) < len(tree.pictures):
             log.info(f"{len(tree.pictures) - len(names)} files in folders of masks are passed over.")
         files, folder = {name: tree.path(name) for name in names}, path

@@ -12,6 +12,7 @@ from segtrain.report import charts
 from segtrain.report.page import render
 
 GALLERY = 12
+MOST_LISTED = 1000
 
 
 def dataset_page(
@@ -39,6 +40,7 @@ def dataset_page(
     return render(
         "dataset.html",
         facts=facts,
+        most_listed=MOST_LISTED,
         summary=data.summary(),
         objects=len(profile.labels),
         most=max(profile.class_objects, default=1),

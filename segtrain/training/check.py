@@ -46,7 +46,7 @@ def check(config: Config, _given: set[str]) -> None:
     whole = Profile.of(data.all)
     facts = {
         "root": settings.root,
-        **asdict(data.all.catalog.findings),
+        **asdict(data.findings),
         "fingerprint": data.all.catalog.fingerprint(),
         "images": {name: len(part) for name, part in data.splits.items()},
         "objects": classes,
@@ -67,7 +67,7 @@ def check(config: Config, _given: set[str]) -> None:
         )
     if rows:
         log.info(f"Plan, on this machine:\n{table(rows)}")
-    for line in warnings + (data.problems if settings.skip_bad else []):
+    for line in warnings + (data.findings.problems if settings.skip_bad else []):
         log.warning(line)
     log.info(f"Report: {folder / 'report.html'}")
     data.require_usable()

@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 
 from segtrain import devices
-from segtrain.checkpoint import Checkpoint
+from segtrain.checkpoint import Checkpoint, starting_checkpoint
 from segtrain.config import AUTO, Config
 from segtrain.console import log, show_log
 from segtrain.data.dataset import DataSet, open_data
 from segtrain.data.loading import loading
 from segtrain.data.scan import located
+from segtrain.data.splits import NO_HISTORY, History
 from segtrain.distributed import joined
 from segtrain.errors import SegtrainError
 from segtrain.evaluation.outcome import described, publish
@@ -43,7 +44,7 @@ def train(config: Config, given: set[str]) -> None:
                 "add a larger train.max_steps or train.max_minutes (and train.patience=null, if that stopped it)."
             )
             return
-        data = world.from_leader(lambda: _checked_data(config, folder, resuming))
+        data = world.from_leader(lambda: _checked_data(config, folder, resuming, saved))
         config = config.updated({f"data.{key}": value for key, value in asdict(data.config).items()})
 
         begun = start.resumed(config, data, device, world, saved) if saved else start.fresh(config, data, device, world)
@@ -102,8 +103,12 @@ def _is_finished(folder: RunFolder, config: Config, saved: Checkpoint | None) ->
     return progress.done(config.train, len(saved.data["train"])) >= 1 or progress.out_of_patience(config.train.patience)
 
 
-def _checked_data(config: Config, folder: RunFolder, resuming: bool) -> DataSet:
-    data = open_data(config.data)
+def _checked_data(config: Config, folder: RunFolder, resuming: bool, saved: Checkpoint | None) -> DataSet:
+    earlier = saved or starting_checkpoint(config.model.weights)
+    history = History(earlier.trained_on, earlier.data["val"].numpy(), "the first weights") if earlier else NO_HISTORY
+    data = open_data(config.data, history)
+    if saved:
+        data = data.as_recorded(history)
     if resuming and data.all.catalog.fingerprint() != folder.record()["data_fingerprint"]:
         raise SegtrainError(
             f"The pictures or labels in {data.config.root} are not those that {folder.path} was trained on "
@@ -111,7 +116,7 @@ def _checked_data(config: Config, folder: RunFolder, resuming: bool) -> DataSet:
         )
     for line in data.summary():
         log.info(line)
-    for line in data.problems + data.warnings():
+    for line in data.findings.problems + data.warnings():
         log.warning(line)
     return data
 

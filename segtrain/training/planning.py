@@ -31,6 +31,11 @@ def plan_for(config: Config, data: DataSet, device: torch.device, ranks: int, tr
             f"{data.config.root} has no object in any training image ({counts} images). Check the labels; "
             "if all lie in a val or test folder, point data.root inside it."
         )
+    if not len(val.counts) and np.isin(data.splits["train"].digests, data.history.train).any():
+        raise SegtrainError(
+            f"Every picture in {data.config.root} trained the first weights, or is a near-copy of one that did, so "
+            "none can validate. Add new pictures, or set data.val_root."
+        )
     if not len(val.counts):
         raise SegtrainError(
             f"{data.config.root} has one distinct image, and validation needs another. Add one, or set data.val_root."

@@ -4,6 +4,7 @@ import copy
 import os
 from dataclasses import asdict, dataclass
 
+import numpy as np
 import torch
 from torchvision.models.detection import MaskRCNN
 
@@ -72,6 +73,7 @@ class Trainee:
             "fingerprint": data.all.catalog.fingerprint(),
             "category_ids": val.category_ids,
             "example": _example(data),
+            "inherited": torch.from_numpy(np.setdiff1d(data.history.train, data.splits["train"].digests)),
             **{name: torch.from_numpy(data.splits[name].digests.copy()) for name in ("train", "val")},
         }
 

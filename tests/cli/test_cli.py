@@ -73,13 +73,13 @@ def test_check_sweeps_takes_a_config_dir_and_keeps_names_as_text(monkeypatch, tm
     words = [
         f"data.root={root}",
         "data.classes=[a b,é,<u>]",
-        "data.val_fraction=0.2,0.5",
+        "data.val_fraction=0.05,0.8",
         "run.dir=out",
         "augment=mine",
     ]
     segtrain(monkeypatch, "check", "-m", *words, "--config-dir", "mine")
     facts = [json.loads((tmp_path / f"out/{n}/dataset.json").read_text()) for n in (0, 1)]
-    assert [one["images"]["val"] for one in facts] == [1, 3]
+    assert set(facts[0]["splits"]["val"]) < set(facts[1]["splits"]["val"])
     assert (facts[0]["class_names"], facts[0]["plan"]["augment.crop"]["value"]) == (["a b", "é", "<u>"], "32")
     page = (tmp_path / "out/0/report.html").read_text(encoding="utf-8")
     assert "&lt;i&gt;shot" in page

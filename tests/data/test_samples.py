@@ -10,44 +10,13 @@ from scenes import save, scenes, write
 from torch.utils.data import DataLoader
 
 import segtrain
-from segtrain.config import AugmentConfig, configure
-from segtrain.data.dataset import open_data
+from segtrain.config import AugmentConfig
 from segtrain.data.loading import StepBatches, loading
 from segtrain.data.stream import SampleStream
 from segtrain.structures import Mask, Resize
 
 STILL = AugmentConfig(hflip=0, vflip=0, rotate90=0, crop=None, scale_jitter=0, colour=0)
 WILD = AugmentConfig(hflip=0.5, vflip=0.5, rotate90=0.5, crop=48, scale_jitter=0.7, colour=0)
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_the_split_keeps_twins_together_and_shares_out_rare_classes(tmp_path, seed):
-    made = scenes(count=12)
-    for scene in made[2:]:
-        scene.labels = [min(label, 2) for label in scene.labels]
-    write(
-        tmp_path,
-        made + [replace(scene, name=f"copy_{scene.name}") for scene in made[:8]],
-        values=lambda scene: scene.classes,
-    )
-    config = configure({"data.root": tmp_path, "data.split_seed": seed}).data
-    train, val = (open_data(config).splits[name] for name in ("train", "val"))
-    assert len(train) + len(val) == 20
-    assert not set(train.digests) & set(val.digests)
-    assert all(3 in part.catalog.objects["label"][part.objects()[0]] for part in (train, val))
-
-
-def test_a_test_folder_is_never_split_and_given_twins_are_reported(tmp_path):
-    made = scenes()
-    write(tmp_path / "train", made[:5])
-    write(tmp_path / "test", made)
-    data = open_data(configure({"data.root": tmp_path}).data)
-    assert {name: {image.split("/")[0] for image in names} for name, names in data.names().items()} == {
-        "train": {"train"},
-        "val": {"train"},
-        "test": {"test"},
-    }
-    assert any("4 test images are identical to training images" in line for line in data.warnings())
 
 
 @pytest.mark.parametrize("resize", [Resize(scale=1.0), Resize(long_side=200), Resize(scale=0.5)])

@@ -1,48 +1,103 @@
 """Recognising how a folder is laid out. Each layout has a `find` that lists it, or returns None."""
 
+from collections.abc import Callable
+from typing import NoReturn
+
 from segtrain.config import AUTO, DataConfig
 from segtrain.console import some
-from segtrain.data.layouts import cityscapes, coco, labelme, mask_folders, split_lists, voc, yolo
+from segtrain.data import accounting
+from segtrain.data.layouts import (
+    cityscapes,
+    coco,
+    foreign,
+    geojson,
+    imagej,
+    labelme,
+    mask_folders,
+    run_lengths,
+    split_lists,
+    via,
+    voc,
+    yolo,
+)
 from segtrain.data.layouts.shapes import BoxesOnly
 from segtrain.data.records import Listing
 from segtrain.data.tree import Tree
 from segtrain.errors import BadFile, SegtrainError
+from segtrain.files import read_text
+
+LAYOUTS: dict[str, Callable[[Tree, DataConfig], Listing | None]] = {  # in the order that they are tried
+    "cityscapes": cityscapes.find,
+    "coco": coco.find,
+    "voc": voc.find,
+    "yolo": yolo.find,
+    "labelme": labelme.find,
+    "masks": mask_folders.find,
+    "via": via.find,
+    "geojson": geojson.find,
+    "imagej": imagej.find,
+    "rle": run_lengths.find,
+}
+_ONE_FILE_FOR_ALL = "coco", "via", "rle"  # what data.annotations may name
+_READ_FORMS = "masks, COCO, YOLO, LabelMe, VIA, GeoJSON, ImageJ ROIs or run-length CSV"
 
 
-def recognise(tree: Tree, config: DataConfig, annotations: str | None) -> Listing:
-    """The first layout that fits, the most explicit first."""
-    layouts = {
-        "cityscapes": lambda: cityscapes.find(tree),
-        "coco": lambda: coco.find(tree, annotations),
-        "voc": lambda: voc.find(tree),
-        "yolo": lambda: yolo.find(tree),
-        "labelme": lambda: labelme.find(tree),
-        "masks": lambda: mask_folders.find(tree, config.mask_folder),
-    }
-    chosen = "coco" if annotations else config.layout
-    if chosen == AUTO and config.mask_folder:
-        chosen = "masks"
-    boxes_only = None
-    for name, find in layouts.items():
+def recognise(tree: Tree, config: DataConfig) -> Listing:
+    """The first layout that fits. One that labels a single picture among many gives way to any that labels more."""
+    boxes_only, meagre = None, None
+    for name in _candidates(config):
         try:
-            listing = find() if chosen in (AUTO, name) else None
+            listing = LAYOUTS[name](tree, config)
         except BoxesOnly as error:  # There may be masks beside the boxes.
             boxes_only, listing = boxes_only or error, None
-        if listing:
-            split_lists.apply(tree, listing)
-            return listing
-    if boxes_only:
-        raise boxes_only
-    if tree.pictures and (xml := tree.ending(".xml")):
+        if listing and name == "masks" and config.layout == AUTO and not config.mask_folder:
+            foreign.refuse_panoptic(tree)
+        if listing and (sum(bool(record.labels) for record in listing.records) > 1 or len(listing.records) == 1):
+            break
+        meagre = meagre or listing
+    else:
+        if boxes_only and not (meagre and any(record.labels for record in meagre.records)):
+            raise boxes_only
+        foreign.refuse_known(tree, [config.annotations] if config.annotations else None)
+        listing = meagre or _refuse(tree, config)
+    split_lists.apply(tree, listing, config)
+    return listing
+
+
+def _candidates(config: DataConfig) -> tuple[str, ...]:
+    if config.annotations:
+        return _ONE_FILE_FOR_ALL
+    if config.layout != AUTO:
+        return (config.layout,)
+    return ("masks",) if config.mask_folder or config.mask_suffix else tuple(LAYOUTS)
+
+
+def _refuse(tree: Tree, config: DataConfig) -> NoReturn:
+    if config.annotations:
+        read_text(config.annotations)  # If it cannot be read at all, that is the fault to name.
         raise BadFile(
-            tree.path(xml[0]), "XML labels usually hold boxes only, and are not read. Export masks or COCO JSON."
+            config.annotations,
+            "is not COCO JSON (with images, annotations and categories), VIA JSON or run-length CSV. Check the path.",
         )
     if not tree.pictures:
         held = f"It holds {some(tree.files)}" if tree.files else "It is empty"
         raise SegtrainError(
             f"{tree.root} holds no JPEG, PNG, TIFF, BMP, GIF or WebP pictures. {held}. Check data.root."
         )
-    wanted = "labels" if chosen == AUTO else f"labels of the {chosen} layout"
+    if config.mask_folder or config.mask_suffix:
+        raise SegtrainError(f"{tree.root} holds no masks that fit data.mask_folder and data.mask_suffix. Check them.")
+    if choices := mask_folders.suffix_choices(tree.pictures):
+        raise SegtrainError(f"It is unclear which files in {tree.root} are the masks. Choose with {choices}.")
+    label_files = [name for name in tree.files if accounting.may_hold_labels(name)]
+    if label_files and config.layout == AUTO:
+        for name in label_files[:1]:
+            if name.lower().endswith(foreign.TEXT_EXTENSIONS):
+                read_text(tree.path(name))
+        raise SegtrainError(
+            f"{tree.root} holds {some(label_files)}, which may be labels, in no form that is read. "
+            f"Export {_READ_FORMS}. If the folder has masks, name their folder with data.mask_folder."
+        )
+    wanted = "labels" if config.layout == AUTO else f"labels of the {config.layout} layout"
     raise SegtrainError(
         f"{tree.root} holds pictures ({some(tree.pictures, 2)}) but no {wanted}. Point data.root at the folder above "
         "images/ and masks/, name an unusual masks folder with data.mask_folder, or a COCO file with data.annotations."

@@ -5,26 +5,27 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
-from segtrain.data.tree import (
+from segtrain.data.names import (
     FILLER_WORDS,
     IMAGE_WORDS,
-    MASK_WORDS,
-    is_split_word,
-    parts,
+    MASK_FILE_WORDS,
+    file_of,
+    folder_of,
     plain,
     role_named,
     split_named,
     split_of,
+    stem_of,
     words,
 )
 from segtrain.errors import SegtrainError
 from segtrain.pictures import EXTENSIONS
 
 _TOKEN = re.compile(r"\d+|[^\W\d_]+")
-_SILENT = IMAGE_WORDS | MASK_WORDS | FILLER_WORDS
+_SILENT = IMAGE_WORDS | MASK_FILE_WORDS | FILLER_WORDS
 Key = Callable[[str], Hashable]
 
 
@@ -42,17 +43,20 @@ def pair(pictures: list[str], labels: list[str], exact: bool = False) -> tuple[d
     pairs: dict[str, list[Match]] = defaultdict(list)
     stems: list[tuple[Key, Key]] = [(_stem, _stem)]
     if not exact:
-        stems += [(_telling, _telling), (_without_affixes(pictures), _without_affixes(labels))]
+        stems.append((telling, telling))
+        stems += [
+            (_without_affixes(pictures, among), _without_affixes(labels, among)) for among in (folder_of, _whole_set)
+        ]
 
     def by(place: Key, picture_key: Key, label_key: Key, labels: list[str]) -> list[str]:
-        index = _index(pictures if labels else [], lambda name: (place(parts(name)[0]), picture_key(name)))
-        taken, left = {picture: parts(found[0].name)[0] for picture, found in pairs.items()}, []
+        index = _index(pictures if labels else [], lambda name: (place(folder_of(name)), picture_key(name)))
+        taken, left = {picture: folder_of(found[0].name) for picture, found in pairs.items()}, []
         for label in labels:
-            key = place(parts(label)[0]), label_key(label)
+            key = place(folder_of(label)), label_key(label)
             owners = index.get(key, ()) if key[1] else ()
             if len(owners) > 1 and picture_key is _stem and place is _place:
                 raise SegtrainError(f"{label} fits both {owners[0]} and {owners[1]}. Remove or rename one of them.")
-            if len(owners) == 1 and (taken.get(owners[0]) != parts(label)[0] or label_key is _telling):
+            if len(owners) == 1 and (taken.get(owners[0]) != folder_of(label) or label_key is telling):
                 pairs[owners[0]].append(Match(label))
             else:
                 left.append(label)
@@ -71,23 +75,20 @@ def pair(pictures: list[str], labels: list[str], exact: bool = False) -> tuple[d
 
 def _pair_several(pictures: list[str], labels: list[str], pairs: dict[str, list[Match]]) -> list[str]:
     """Several files to a picture: `masks/a/*.png`, `a/masks/*.png`, `masks/cat/a.png` or `masks/a_3.png`."""
-    by_stem = _index(pictures, lambda name: (_loose_place(parts(name)[0]), _stem(name)))
-    by_place = _index(pictures, lambda name: _loose_place(parts(name)[0]))
+    by_stem = _index(pictures, lambda name: (_loose_place(folder_of(name)), _stem(name)))
+    by_place = _index(pictures, lambda name: _loose_place(folder_of(name)))
     # Where masks bear their pictures' very names, `a_1` is a mask without a picture, and not a part of `a`.
     same_names = any(_stem(found[0].name) == _stem(picture) for picture, found in pairs.items())
-    whole, orphans = (
-        {picture for picture, found in pairs.items() if len(by_place[_loose_place(parts(picture)[0])]) > 1},
-        [],
-    )
+    whole = {picture for picture in pairs if len(by_place[_loose_place(folder_of(picture))]) > 1}
+    orphans = []
     for label in labels:
-        (folder, stem), own = parts(label), _stem(label)
+        folder, stem, own = folder_of(label), stem_of(label), _stem(label)
         split, steps = place = _loose_place(folder)
         above = split, steps[:-1]
-        guesses = (
-            [(by_stem.get((above, steps[-1])), stem), (by_stem.get((above, own)), folder.rpartition("/")[2] + "/")]
-            if steps
-            else []
-        )
+        guesses = []  # pictures that may own it, and what would then tell it apart
+        if steps:
+            guesses.append((by_stem.get((above, steps[-1])), stem))
+            guesses.append((by_stem.get((above, own)), file_of(folder) + "/"))
         if steps and steps[-1] != own:
             guesses.append((by_place.get(place), stem))
         if not same_names:
@@ -111,24 +112,30 @@ def _index(names: list[str], key: Key) -> dict[Hashable, list[str]]:
 @lru_cache(4096)
 def _place(folder: str) -> tuple[str | None, tuple[str, ...]]:
     """A folder's split and its other names: the same for `site1_images/train` and `train/site1_masks`."""
-    steps = []
+    split, steps = split_of(folder), []
     for step in filter(None, folder.split("/")):
-        if role_named(step) or split_named(step):
-            step = " ".join(word for word in words(step) if word not in _SILENT and not is_split_word(word))
+        if _is_structural(step, split):
+            kept = (word for word in words(step) if word not in _SILENT and not (split and split_named(word) == split))
+            step = " ".join(kept)
         steps.append(plain(step))
-    return split_of(folder), tuple(filter(None, steps))
+    return split, tuple(filter(None, steps))
 
 
 @lru_cache(4096)
 def _loose_place(folder: str) -> tuple[str | None, tuple[str, ...]]:
     """As `_place`, with all of a role's folder name dropped: the same for `PNGImages` and `PedMasks`."""
-    steps = (step for step in folder.split("/") if step and not (role_named(step) or split_named(step)))
-    return split_of(folder), tuple(map(plain, steps))
+    split = split_of(folder)
+    return split, tuple(plain(step) for step in folder.split("/") if step and not _is_structural(step, split))
+
+
+def _is_structural(step: str, split: str | None) -> bool:
+    """Whether a folder's name gives a role, or its path's split. In `val/train_station` it only names a place."""
+    return role_named(step) is not None or (split is not None and split_named(step) == split)
 
 
 def _stem(name: str) -> str:
     """`a.jpg.png` labels `a.jpg`."""
-    stem = plain(parts(name)[1])
+    stem = plain(stem_of(name))
     return stem.rpartition(".")[0] if stem.endswith(EXTENSIONS) else stem
 
 
@@ -136,23 +143,30 @@ def _tokens(name: str) -> tuple[str, ...]:
     return tuple(token.lstrip("0") or "0" for token in _TOKEN.findall(_stem(name)))
 
 
-def _telling(name: str) -> tuple[str, ...]:
+def telling(name: str) -> tuple[str, ...]:
     """The same for `img_007.jpg`, `7_mask.png` and `007.jpg.png`."""
     return tuple(token for token in _tokens(name) if token not in _SILENT)
 
 
-def _without_affixes(names: list[str]) -> Key:
-    """A key that drops what all the names of a folder start and end with: `21_training` meets `21_manual1`."""
-    folders = _index(names, lambda name: parts(name)[0])
+def _whole_set(_name: str) -> None:
+    """A folder with a single file shows no affixes of its own."""
 
-    @lru_cache(None)
-    def affixes(folder: str) -> tuple[int, int]:
-        tokens = [_tokens(name) for name in folders[folder]]
+
+def _without_affixes(names: list[str], among: Key) -> Key:
+    """A key that drops what all the names `among` a group start and end with: `21_training` meets `21_manual1`."""
+
+    @cache
+    def groups() -> dict[Hashable, list[str]]:
+        return _index(names, among)
+
+    @cache
+    def affixes(group: Hashable) -> tuple[int, int]:
+        tokens = [_tokens(name) for name in groups()[group]]
         start, end = os.path.commonprefix(tokens), os.path.commonprefix([one[::-1] for one in tokens])
         return len(start), len(end)
 
     def key(name: str) -> tuple[str, ...]:
-        (start, end), tokens = affixes(parts(name)[0]), _tokens(name)
+        (start, end), tokens = affixes(among(name)), _tokens(name)
         return tokens[start : len(tokens) - end]
 
     return key

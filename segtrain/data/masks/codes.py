@@ -4,6 +4,7 @@ A grey level or id is its own code, whatever the file's mode. A colour's code is
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,12 +12,18 @@ import numpy as np
 from scipy import ndimage
 
 from segtrain import pictures
-from segtrain.errors import BadFile
+from segtrain.errors import BadFile, Unreadable
 from segtrain.structures import Mask, Size
 
 COLOUR = 1 << 40
 VOC_VOID_COLOUR = COLOUR + 0xE0E0C0
 EIGHT_WAYS = np.ones((3, 3), bool)
+SPECK_AREA = 10  # pixels; what lossy compression leaves beside an edge is smaller
+MOST_DRAWN_RUNS = 32  # A drawing has long runs of one colour. Past this, and at one for two pixels, it is a photo.
+PICKLED = (
+    "holds pickled Python objects, as Cellpose's _seg.npy does, and those are never opened. Save the masks as PNG or "
+    "TIFF (in Cellpose: File, Save masks as PNG/tif), or as plain arrays."
+)
 
 
 class Coded(NamedTuple):
@@ -33,7 +40,8 @@ class Coded(NamedTuple):
 
 
 def read_codes(path: str | Path) -> Coded:
-    values, _, palette, lossy = pictures.decode(path, keep_palette=True)
+    is_array = str(path).lower().endswith(".npy")
+    values, _, palette, lossy = pictures.Decoded(_array(path)) if is_array else pictures.decode(path, keep_palette=True)
     if values.dtype.kind == "f":
         if not np.isfinite(values).all() or ((values % 1).any() and not 0 <= values.min() <= values.max() <= 1):
             raise BadFile(path, "holds fractions that are neither ids nor shares from 0 to 1. Save it as integers.")
@@ -65,6 +73,11 @@ def brightness(codes: np.ndarray) -> np.ndarray:
     return np.where(codes >= COLOUR, strongest, codes)
 
 
+def contrast(codes: np.ndarray, background: int) -> np.ndarray:
+    """How far each code's brightness lies from the background's."""
+    return np.abs(brightness(codes).astype(np.int64) - int(brightness(np.array(background))))
+
+
 def code_of(value: int | list[int]) -> int:
     """The code of a mask value as users write it."""
     return value if isinstance(value, int) else int(colour_codes(np.array([value]))[0])
@@ -81,9 +94,8 @@ def runs(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return flat[bounds[:-1]], bounds[1:] - bounds[:-1]
 
 
-def histogram(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct codes, in order, and their pixel counts."""
-    values, lengths = runs(codes)
+def totals(values: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct codes of some runs, in order, and their pixel counts."""
     distinct, index = np.unique(values, return_inverse=True)
     return distinct.astype(np.int64), np.bincount(index, lengths).astype(np.int64)
 
@@ -106,18 +118,63 @@ def components(region: Mask) -> Iterator[Mask]:
 
 
 def union(masks: list[Mask]) -> Mask:
-    masks = [mask for mask in masks if mask.pixels.size] or masks[:1]
+    return _combined(masks, np.bitwise_or)
+
+
+def even_odd(masks: list[Mask]) -> Mask:
+    """The pixels in an odd number of the masks, which is how an outline inside another makes a hole."""
+    whole = _combined(masks, np.bitwise_xor)
+    return Mask.tight(whole.pixels, whole.x, whole.y)
+
+
+def _combined(masks: list[Mask], operation: np.ufunc) -> Mask:
+    masks = [mask for mask in masks if mask.pixels.size]
+    if len(masks) <= 1:
+        return masks[0] if masks else Mask.empty()
     boxes = np.array([mask.box for mask in masks])
     (left, top), (right, bottom) = boxes[:, :2].min(0).tolist(), boxes[:, 2:].max(0).tolist()
     pixels = np.zeros((bottom - top, right - left), np.uint8)
     for mask in masks:
-        pixels[Mask(mask.x - left, mask.y - top, mask.pixels).slices] |= mask.pixels
+        region = pixels[Mask(mask.x - left, mask.y - top, mask.pixels).slices]
+        operation(region, mask.pixels, out=region)
     return Mask(left, top, pixels)
 
 
 def _numbered_masks(numbered: np.ndarray, count: int, x: int, y: int) -> Iterator[Mask]:
     for number, (rows, columns) in enumerate(ndimage.find_objects(numbered, count), 1):
         yield Mask(x + columns.start, y + rows.start, (numbered[rows, columns] == number).view(np.uint8))
+
+
+def is_pickled(path: str | Path) -> bool:
+    """Whether a .npy file holds Python objects, by its header alone."""
+    with suppress(OSError), open(path, "rb") as file:
+        return b"'|O'" in file.read(128)
+    return False
+
+
+def _array(path: str | Path) -> np.ndarray:
+    """A .npy file's values: [H, W], or uint8 colours [H, W, 3]."""
+    if is_pickled(path):
+        raise BadFile(path, PICKLED)
+    try:
+        values = np.lib.format.open_memmap(path, "r")  # which refuses objects, and reads nothing but the header yet
+    except OSError as error:
+        raise Unreadable(path, error) from None
+    except Exception:  # A damaged header fails in many ways.
+        raise BadFile(path, "is not a whole NumPy array. Save it again with numpy.save.") from None
+    if values.size > pictures.MAX_PIXELS:
+        raise BadFile(path, f"has more than {pictures.MAX_PIXELS:,} values. Cut it into pieces.")
+    values = values.squeeze() if values.ndim > 2 else values
+    is_colour = values.shape[2:] == (3,) and values.dtype == np.uint8 and values.max(initial=0) != 1
+    if values.dtype.kind not in "biuf" or not values.size or not (values.ndim == 2 or is_colour):
+        raise BadFile(
+            path,
+            f"holds {values.dtype} of shape {values.shape}. Save one array [height, width] of ids or classes, "
+            "or a file for each object.",
+        )
+    if values.dtype.kind == "b":
+        return values * np.uint8(255)
+    return np.array(values, np.int64 if values.dtype.kind == "u" and values.itemsize == 8 else values.dtype.type)
 
 
 def _flattened(values: np.ndarray, path: str | Path) -> np.ndarray:
@@ -132,5 +189,7 @@ def _flattened(values: np.ndarray, path: str | Path) -> np.ndarray:
     if alpha.min() == alpha.max():
         return codes if alpha.any() or codes.min() != codes.max() else np.zeros_like(codes)
     drawn = alpha > alpha.max() / 2
-    photo = len(runs(codes[drawn])[0]) > max(32, drawn.sum() / 2)  # a cut-out, whose colours are not labels
+    photo = len(runs(codes[drawn])[0]) > max(
+        MOST_DRAWN_RUNS, drawn.sum() / 2
+    )  # a cut-out, whose colours are not labels
     return codes * drawn if codes[drawn].any() and not photo else drawn * np.uint8(255)
