@@ -18,16 +18,16 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from segtrain import devices, to_device
 from segtrain.batch import Batch
-from segtrain.config import AUTO, AugmentConfig, configure
+from segtrain.config.options import AUTO, AugmentConfig, configure
 from segtrain.data.dataset import open_data
 from segtrain.data.loading import StepBatches
-from segtrain.data.stream import SampleStream
+from segtrain.data.samples import SampleStream
 from segtrain.model.build import new_model
 from segtrain.model.fast import FastEngine
 from segtrain.model.parity import random_sample
 from segtrain.model.spec import ModelSpec
 from segtrain.prediction.detector import Detector
-from segtrain.prediction.results import coco_entries
+from segtrain.prediction.formats import coco_entries
 from segtrain.structures import Size
 from segtrain.training.optimiser import Optimiser
 

@@ -20,12 +20,12 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from segtrain.evaluation.exam import Exam
 
 import segtrain
 from segtrain.checkpoint import Checkpoint
-from segtrain.config import configure
+from segtrain.config.options import configure
 from segtrain.data.dataset import Images, open_data
-from segtrain.evaluation.exam import Exam
 from segtrain.evaluation.scoring import score
 from segtrain.model.build import restored_model
 

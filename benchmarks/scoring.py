@@ -10,7 +10,7 @@ import numpy as np
 from measuring import row
 
 from segtrain.model.parity import random_sample
-from segtrain.prediction.results import coco_entries
+from segtrain.prediction.formats import coco_entries
 
 SIZE = 512, 512
 SCORERS = {  # the homes of COCO and COCOeval

@@ -1,22 +1,86 @@
 """The checkpoint file: tensors and plain values only. docs/servers.md describes the format."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 from torchvision.models.detection import MaskRCNN
 
+from segtrain.config.options import DATA_PATHS
+from segtrain.data.splits import History
 from segtrain.errors import BadFile, SegtrainError
-from segtrain.files import replacing
 from segtrain.model import weights
 from segtrain.model.build import restored_model
 from segtrain.model.spec import ModelSpec
+from segtrain.runtime.files import replacing
 
 FORMAT_VERSION = 1
+BEST, LAST = "checkpoints/best.pt", "checkpoints/last.pt"  # in a run folder
+
+# A run that was recorded before a setting existed ran as if it had this value.
+_BEFORE_THEY_EXISTED = {
+    "data.unlisted": "train",
+    "data.smoothed": False,
+    "data.inverted": False,
+    "data.class_folders": False,
+}
+
+
+class Example(TypedDict):
+    """A training picture with objects in it. It identifies the run's data, wherever that has moved."""
+
+    path: str  # under data.root
+    digest: int
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    """What a run knows of its data. Pictures are known by the digests of their pixels, int64 [I]."""
+
+    fingerprint: str
+    category_ids: list[int | str]
+    example: Example
+    train: Tensor
+    val: Tensor
+    inherited: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64))  # trained the first weights
+
+    def history(self, source: str) -> History:
+        return History(np.concatenate((self.train, self.inherited)), self.val.numpy(), source)
+
+
+class ScorePoint(TypedDict):
+    step: int
+    seconds: float
+    mask_AP: float
+    box_AP: float
+
+
+@dataclass
+class Progress:
+    """How far a run has come."""
+
+    steps: int = 0
+    images: int = 0
+    elapsed: float = 0.0  # seconds since the first step, as train.max_minutes counts them
+    seconds: float = 0.0  # of those, the ones in training steps
+    validating: float = 0.0  # and in validations
+    validated_at: float = 0.0  # the share of the run that was done when a validation was last due
+    bad_in_a_row: int = 0  # steps whose loss or gradient was not finite
+    skipped: int = 0  # all such steps
+    losses: list[dict[str, float]] = field(default_factory=list)  # "step" and each loss, for each log line
+    scores: list[ScorePoint] = field(default_factory=list)  # for each validation
+
+
+class TrainingState(TypedDict):
+    """What resuming needs."""
+
+    weights: dict[str, Tensor] | None  # those in training, if `Checkpoint.model` is their average
+    optimizer: dict[str, Any]
+    scaler: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -27,47 +91,65 @@ class Checkpoint:
     score_threshold: float
     mask_ap: float | None  # of the latest validation
     config: dict[str, Any]  # the run's settings, by dotted key
-    data: dict[str, Any]  # fingerprint, category_ids, an example, and the digests of the train and val images
-    progress: dict[str, Any]  # counters and curves
-    training: dict[str, Any] | None = None  # what resuming needs; in last.pt only
-
-    @property
-    def trained_on(self) -> np.ndarray:
-        """The digests of the pictures that trained these weights, in this run or in those that it started from."""
-        return np.concatenate([self.data["train"], self.data.get("inherited", self.data["train"][:0])])
+    data: DataRecord
+    progress: Progress
+    training: TrainingState | None = None  # in last.pt only
 
     def save(self, path: Path) -> None:
-        content = {**vars(self), "spec": self.spec.to_dict(), "class_names": self.spec.class_names}
+        content = vars(self) | {
+            "format_version": FORMAT_VERSION,
+            "class_names": self.spec.class_names,
+            "spec": self.spec.to_dict(),
+            "data": vars(self.data),
+            "progress": asdict(self.progress),
+        }
         with replacing(path) as file:
-            torch.save({"format_version": FORMAT_VERSION, **content}, file)
+            torch.save(content, file)
 
     @classmethod
     def load(cls, path: str | os.PathLike | None) -> "Checkpoint":
         """From a file, or from a run folder's best.pt."""
-        if path is None:
-            raise SegtrainError("No model was named. Add checkpoint=RUN_DIR/checkpoints/best.pt.")
-        file = Path(path).expanduser()
-        file = file / "checkpoints" / "best.pt" if file.is_dir() else file
+        file = checkpoint_file(path)
         return cls.from_content(weights.read_tensors(file), file)
 
     @classmethod
     def from_content(cls, content: Any, path: object) -> "Checkpoint":
-        if not _is_ours(content):
+        if not is_checkpoint(content):
             raise BadFile(
                 path, "is not a segtrain checkpoint. To train from a plain state dict, set model.weights to it."
             )
-        if (version := content.pop("format_version")) != FORMAT_VERSION:
+        if (version := content["format_version"]) != FORMAT_VERSION:
             raise BadFile(
                 path,
                 f"has format {version}, newer than the {FORMAT_VERSION} that this segtrain reads. Upgrade segtrain.",
             )
         try:
-            del content["class_names"]
-            return cls(**{**content, "spec": ModelSpec.from_dict(content["spec"])})
+            return cls(
+                model=content["model"],
+                spec=ModelSpec.from_dict(content["spec"]),
+                step=content["step"],
+                score_threshold=content["score_threshold"],
+                mask_ap=content["mask_ap"],
+                config=migrated_settings(content["config"]),
+                data=DataRecord(**content["data"]),
+                progress=Progress(**content["progress"]),
+                training=content["training"],
+            )
         except (KeyError, TypeError) as error:
             raise BadFile(
                 path, f"is not a whole segtrain checkpoint ({error}). Use the file as the run wrote it."
             ) from None
+
+
+def checkpoint_file(path: str | os.PathLike | None) -> Path:
+    if path is None:
+        raise SegtrainError("No model was named. Add checkpoint=RUN_DIR.")
+    file = Path(path).expanduser()
+    return file / BEST if file.is_dir() else file
+
+
+def is_checkpoint(content: Any) -> bool:
+    return isinstance(content, dict) and "format_version" in content
 
 
 def load_model(checkpoint: str | os.PathLike) -> MaskRCNN:
@@ -76,34 +158,19 @@ def load_model(checkpoint: str | os.PathLike) -> MaskRCNN:
     return restored_model(saved.spec, saved.model).eval()
 
 
-def starting_weights(choice: str, model_name: str) -> weights.Start:
-    """What a settled `model.weights` stands for."""
-    if choice in ("coco", "imagenet", "none"):
-        return weights.published(choice, model_name)
-    content = weights.read_tensors(choice)
-    if _is_ours(content):
-        saved = Checkpoint.from_content(content, choice)
-        return weights.Start(choice, saved.model, saved.spec.frozen_norm, saved.spec.norm_eps, saved.spec.class_names)
-    wrapped = [
-        content[key]
-        for key in ("model", "state_dict", "model_state_dict")
-        if isinstance(content, dict) and key in content
-    ]
-    return weights.from_state_dict(choice, wrapped[0] if wrapped else content)
-
-
-def starting_checkpoint(choice: str) -> Checkpoint | None:
-    """The checkpoint that `model.weights` names, if it names one."""
-    if choice in ("auto", "coco", "imagenet", "none"):
-        return None
-    content = weights.read_tensors(Path(choice).expanduser())
-    return Checkpoint.from_content(content, choice) if _is_ours(content) else None
-
-
 def plain_weights(model: torch.nn.Module) -> dict[str, Tensor]:
     """A state dict on the CPU, in the usual memory order."""
     return {key: value.cpu().contiguous() for key, value in model.state_dict().items()}
 
 
-def _is_ours(content: Any) -> bool:
-    return isinstance(content, dict) and "format_version" in content
+def migrated_settings(recorded: dict[str, Any]) -> dict[str, Any]:
+    return _BEFORE_THEY_EXISTED | recorded
+
+
+def relocated(settings: dict[str, Any], root: str) -> dict[str, Any]:
+    """A run's settings after their data.root, with all that lay inside it, has moved to `root`."""
+    old, moved = settings["data.root"] + os.sep, {"data.root": root}
+    for key in DATA_PATHS:
+        if isinstance(path := settings[key], str) and path.startswith(old):
+            moved[key] = os.path.join(root, path.removeprefix(old))
+    return settings | moved

@@ -29,11 +29,11 @@ class OutOfMemory(SegtrainError):
     """Memory ran out over a file. The file is not at fault, so it is never skipped."""
 
     def __init__(self, path: object) -> None:
-        super().__init__(f"Memory ran out while reading {path}. Free some, or cut the picture into pieces.")
+        super().__init__(f"Memory ran out while reading {path}. Free some, and try again.")
 
 
 class Stopped(SegtrainError):
-    """A run was stopped by a signal, and has been saved."""
+    """A command was stopped by a signal, and has saved its work."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)

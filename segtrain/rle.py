@@ -8,6 +8,7 @@ from pycocotools import mask as coco_mask
 
 from segtrain.structures import Mask, Size
 
+Entry = dict[str, Any]  # one annotation, result or category of a COCO file
 Rle = dict[str, Any]  # {"size": [height, width], "counts": str, bytes or a list of run lengths}
 
 

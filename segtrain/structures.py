@@ -1,13 +1,14 @@
 """Objects in a picture, for truth and predictions alike. Plain NumPy, on the host."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 Size = tuple[int, int]  # height, width
 Box = tuple[int, int, int, int]  # x0, y0, x1, y1, far edges exclusive
+Objects = TypeVar("Objects", bound="Instances")
 
 
 class Mask(NamedTuple):
@@ -120,10 +121,16 @@ class Instances:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, chosen: np.ndarray | slice | int) -> "Instances":
+    def __getitem__(self: Objects, chosen: np.ndarray | slice | int) -> Objects:
         index = np.atleast_1d(np.arange(len(self))[chosen])
-        masks = [self.masks[i] for i in index]
-        return Instances(self.boxes[index], self.labels[index], masks, self.crowd[index], self.scores[index])
+        return replace(
+            self,
+            boxes=self.boxes[index],
+            labels=self.labels[index],
+            masks=[self.masks[i] for i in index],
+            crowd=self.crowd[index],
+            scores=self.scores[index],
+        )
 
     def with_masks(self, masks: Iterable[Mask]) -> "Instances":
         """The same truth after each mask has been changed."""

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from segtrain.config import configure
+from segtrain.commands.train import train
+from segtrain.config.options import configure
 from segtrain.data.dataset import open_data
-from segtrain.training.command import train
 
 REPO = Path(__file__).parents[1]
 SHARED = REPO.parent / "shared"
@@ -123,7 +123,7 @@ def opened(root, **options):
 def call(command, **settings):
     """Run a command in this process. In keys, `__` stands for the dot."""
     settings = {key.replace("__", "."): value for key, value in settings.items()}
-    command(configure(settings), set(settings))
+    return command(configure(settings))
 
 
 def train_tiny(root, folder, **settings):

@@ -1,10 +1,9 @@
 """The `segtrain` command, `train.py` and `evaluate.py`. Nothing here imports torch, so that `--help` is quick."""
 
-import logging
 import os
+import shlex
 import signal
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -17,24 +16,15 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from segtrain import config
+from segtrain.cli import process, usage
 from segtrain.cli.overrides import prepared
-from segtrain.console import show_log
+from segtrain.config.options import Options, configure, defaults, flatten
+from segtrain.config.scopes import require_in_scope
 from segtrain.errors import SegtrainError, Stopped
-from segtrain.files import bundled
+from segtrain.runtime.console import showing_log
+from segtrain.runtime.files import bundled
+from segtrain.runtime.stopping import Invocation, StopRequest
 
-COMMANDS = {  # the module that holds the function of that name, and its line of help
-    "train": ("training.command", "data.root=DIR | resume=RUN_DIR", "Train Mask R-CNN"),
-    "evaluate": (
-        "evaluation.command",
-        "checkpoint=FILE [data.root=DIR]",
-        "Score a model, or predictions=FILE data.annotations=FILE",
-    ),
-    "check": ("training.check", "data.root=DIR", "Show how the data is read, and what is wrong with it"),
-    "predict": ("prediction.command", "checkpoint=FILE input=FILE_OR_DIR", "Find the objects in pictures"),
-    "export": ("export", "checkpoint=FILE format=torchvision|onnx", "Write a model for use without segtrain"),
-    "download": ("model.download", "", "Fill the weight cache, for servers without a network"),
-}
 # Each command chooses its own folder, once, so Hydra writes and logs nothing.
 _QUIET_HYDRA = [
     "hydra.run.dir=.",
@@ -48,79 +38,104 @@ _QUIET_HYDRA = [
 
 
 def main() -> None:
-    if len(sys.argv) > 1 and sys.argv[1] in COMMANDS:
+    first = sys.argv[1] if len(sys.argv) > 1 else "--help"
+    if first in usage.COMMANDS:
         run(sys.argv.pop(1))
-        return
-    if len(sys.argv) > 1 and "=" in sys.argv[1]:  # so that `docker run IMAGE data.root=/data` trains
+    elif "=" in first or first == "--version":  # so that `docker run IMAGE data.root=/data` trains
         run("train")
-        return
-    usage = "\n".join(f"  segtrain {name} {usage}\n      {purpose}." for name, (_, usage, purpose) in COMMANDS.items())
-    asked = len(sys.argv) == 1 or sys.argv[1] in ("--help", "-h")
-    if not asked:
-        _fail(f"There is no command called {sys.argv[1]}. The commands are:\n{usage}")
-    print(f"Usage:\n{usage}\n\n`segtrain COMMAND --help` lists every setting.")
+    elif first in ("--help", "-h"):
+        print(f"Usage:\n{usage.overview()}\n\n`segtrain COMMAND --help` lists its settings.")
+    else:
+        _fail(f"Error: There is no command called {first}. The commands are:\n{usage.overview()}")
 
 
 def run(command: str) -> None:
     """Run a command with the settings in `sys.argv`. A mistake of the user's ends in one message."""
     if {"--help", "-h"} & set(sys.argv):
-        print(_help(command))
+        print(usage.help_for(command))
         return
-    show_log()
-    signal.signal(
-        signal.SIGTERM, lambda number, _frame: sys.exit(128 + number)
-    )  # Docker's first process has no default.
-    logging.raiseExceptions = False  # A full disk is reported once, by the checkpoint that it stops.
-    threading.excepthook = lambda fault: (
-        None if issubclass(fault.exc_type, OSError) else threading.__excepthook__(fault)
-    )
+    if "--version" in sys.argv:
+        print(usage.version())
+        return
+    stop = process.listen_for_signals()
+    process.quieten_libraries()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Have Hydra raise errors, not print them.
-    with _one_message():
-        flags, overrides, keys = prepared(sys.argv[1:])
+    with _one_message(stop):
+        flags, overrides, typed = prepared(sys.argv[1:], command)
         sys.argv[1:] = [*_QUIET_HYDRA, *overrides, *flags]
-        app = hydra.main(str(bundled("conf")), "segtrain", version_base="1.3")
-        app(lambda composed: _job(command, composed, keys))()
+
+        def job(composed: DictConfig) -> None:
+            with _one_message(stop), showing_log(always=True):  # Here too, or Hydra would add lines to the message.
+                _call(command, _options(command, composed, typed), stop)
+
+        hydra.main(str(bundled("conf")), "segtrain", version_base="1.3")(job)()
+
+
+def _options(command: str, composed: DictConfig, typed: set[str]) -> Options:
+    nested: Any = OmegaConf.to_container(composed, resolve=True)
+    settings, state = flatten(nested), HydraConfig.get()
+    if settings.keys() <= typed:
+        raise SegtrainError(f"{state.job.config_name}.yaml holds no settings. Check --config-path and --config-name.")
+    if state.mode == RunMode.MULTIRUN and settings.get("run.dir"):
+        settings["run.dir"] = os.path.join(settings["run.dir"], str(state.job.num))
+    # A file of settings may serve several commands, so only those that are typed must be this command's.
+    from_files = {key for key, value in settings.items() if value != defaults().get(key)}
+    options = configure(settings, typed | from_files)
+    require_in_scope(command, options, typed)
+    return options
+
+
+def _call(command: str, options: Options, stop: StopRequest) -> None:
+    function = getattr(import_module(f"segtrain.commands.{command}"), command)
+    process.tune_for_models()
+    if command == "train":
+        function(options, stop, _invocation())
+    elif command == "predict":
+        function(options, stop)
+    else:
+        function(options)
+
+
+def _invocation() -> Invocation:
+    script = os.path.basename(sys.argv[0])
+    program = [sys.argv[0]] if script == "train.py" else ["-m", "segtrain", "train"]
+    if ranks := os.environ.get("LOCAL_WORLD_SIZE"):
+        program = ["torchrun", f"--nproc-per-node={ranks}", *program]
+    elif script == "segtrain":
+        program = ["segtrain", "train"]
+    else:
+        program = [os.path.basename(sys.executable), *program]
+    device = [word for word in sys.orig_argv if word.startswith("device=")]
+    return Invocation(shlex.join(sys.orig_argv), tuple(program), tuple(device))
 
 
 @contextmanager
-def _one_message() -> Iterator[None]:
+def _one_message(stop: StopRequest) -> Iterator[None]:
     try:
         yield
-    except Stopped as stop:
-        _fail(str(stop), stop.exit_status, prefix="")
-    except KeyboardInterrupt:
-        _fail("Interrupted.", 130, prefix="")
-    except (SegtrainError, HydraException, OmegaConfBaseException) as error:
-        _fail(str(error))
-    except OSError as error:
+    except Stopped as stopped:
+        _fail(str(stopped), stopped.exit_status)
+    except (KeyboardInterrupt, Exception) as error:
+        # Libraries turn an interrupt into errors of their own, so the signal decides.
+        if isinstance(error, KeyboardInterrupt) or (stop.signal_number and not isinstance(error, SegtrainError)):
+            _fail("Interrupted.", 128 + (stop.signal_number or signal.SIGINT))
+        if message := _message_for(error):
+            _fail(f"Error: {message}")
+        raise
+
+
+def _message_for(error: Exception) -> str | None:
+    """None for a fault of segtrain's own, which keeps its traceback."""
+    if isinstance(error, SegtrainError | HydraException | OmegaConfBaseException):
+        return str(error)
+    if isinstance(error, OSError):
         remedy = "Check the disk's free space, the path and its permissions."
-        _fail(f"{error.filename or 'A file'} cannot be used: {error.strerror or error}. {remedy}")
-    except (MemoryError, RuntimeError) as error:
-        if not type(error).__name__.endswith("MemoryError"):  # by name, since torch is not imported here
-            raise
-        _fail("Memory ran out. Free the device of other programs, or lower predict.tile_size or data.image_size.")
+        return f"{error.filename or 'A file'} cannot be used: {error.strerror or error}. {remedy}"
+    if type(error).__name__.endswith("MemoryError"):  # by name, since torch is not imported here
+        return "Memory ran out. Free the device of other programs, or lower predict.tile_size or data.image_size."
+    return None
 
 
-@_one_message()  # Here too, or Hydra would add its own lines to the message.
-def _job(command: str, composed: DictConfig, keys: set[str]) -> None:
-    nested: Any = OmegaConf.to_container(composed, resolve=True)
-    settings, state = config.flatten(nested), HydraConfig.get()
-    if state.mode == RunMode.MULTIRUN and settings.get("run.dir"):
-        settings["run.dir"] = os.path.join(settings["run.dir"], str(state.job.num))
-    checked = config.configure(settings)
-    given = keys | {key for key, value in settings.items() if value != config.defaults()[key]}
-    getattr(import_module(f"segtrain.{COMMANDS[command][0]}"), command)(checked, given)
-
-
-def _help(command: str) -> str:
-    _, usage, purpose = COMMANDS[command]
-    settings = (bundled("conf") / "segtrain.yaml").read_text(encoding="utf-8")
-    return (
-        f"Usage: segtrain {command} {usage} [key=value ...]\n{purpose}.\n\n{settings}\n"
-        "Hydra's flags work too: --cfg job, --config-dir DIR, --multirun; --hydra-help lists them."
-    )
-
-
-def _fail(message: str, status: int = 1, prefix: str = "Error: ") -> NoReturn:
-    print(prefix + message, file=sys.stderr)
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print(message, file=sys.stderr)
     sys.exit(status)

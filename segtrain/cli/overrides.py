@@ -6,11 +6,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from segtrain import config
+from segtrain.config import options
+from segtrain.config.scopes import SCOPES
 from segtrain.errors import SegtrainError
-from segtrain.files import bundled
+from segtrain.runtime.files import bundled
 
 _OVERRIDE = re.compile(r"([+~]*)([\w.@/-]+)=(.*)", re.S)
+_SET_BY_PRESETS = {"augment.hflip", "model.name"}
 _FLAGS_WITH_A_VALUE = {
     "--config-dir",
     "-cd",
@@ -25,7 +27,7 @@ _FLAGS_WITH_A_VALUE = {
 }
 
 
-def prepared(arguments: list[str]) -> tuple[list[str], list[str], set[str]]:
+def prepared(arguments: list[str], command: str) -> tuple[list[str], list[str], set[str]]:
     """Hydra's own flags, the overrides with free text quoted, and the settings that those name."""
     sweep = bool({"--multirun", "-m"} & set(arguments))
     own_files = any(argument.startswith(("--config-", "-cd", "-cp", "-cn")) for argument in arguments)
@@ -40,15 +42,17 @@ def prepared(arguments: list[str]) -> tuple[list[str], list[str], set[str]]:
                 f"{argument!r} is not a setting. Write key=value, as in data.root=DIR, and quote paths with spaces."
             )
         prefix, key, value = found.groups()
-        if key in config.TYPES:
+        if key in options.TYPES:
             keys.add(key)
-            argument = f"{key}={_quoted(key, value, sweep)}"
+            argument = f"{'++' if own_files else ''}{key}={_quoted(key, value, sweep)}"  # Their file may lack the key.
         elif (bundled("conf") / key).is_dir() and not own_files:
-            options = sorted(file.stem for file in (bundled("conf") / key).iterdir())
-            if not set(value.split(",")) <= set(options):
-                raise SegtrainError(f"{argument} is not valid. It takes one of {', '.join(options)}.")
-        elif not (key.startswith("hydra") or (own_files and "." not in key and (prefix or key in config.SECTIONS))):
-            config.require_known(key)
+            if not any(name.startswith(f"{key}.") for name in SCOPES[command] & _SET_BY_PRESETS):
+                raise SegtrainError(f"{command} does not use {argument}. Leave it out.")
+            presets = sorted(file.stem for file in (bundled("conf") / key).iterdir())
+            if not set(value.split(",")) <= set(presets):
+                raise SegtrainError(f"{argument} is not valid. It takes one of {', '.join(presets)}.")
+        elif not (key.startswith("hydra") or (own_files and "." not in key and (prefix or key in options.SECTIONS))):
+            options.require_known(key)
         _require_parsable(argument, sweep)
         overrides.append(argument)
     return flags, overrides, keys
@@ -59,7 +63,7 @@ def _quoted(key: str, value: str, sweep: bool) -> str:
     if key in ("data.classes", "data.only_classes") and value.startswith(("[", "{")):
         name = re.compile(r"""[^\s\[\]{},:'"](?:[^\[\]{},:'"]*[^\s\[\]{},:'"])?(?=\s*[,\]}])""")
         return value if "'" in value or '"' in value else name.sub(lambda found: _in_quotes(found[0]), value)
-    if not config.is_text(key) or value == "null" or re.fullmatch(r"'.*'|\".*\"", value):
+    if not options.is_text(key) or value == "null" or re.fullmatch(r"'.*'|\".*\"", value):
         return value
     return ",".join(map(_in_quotes, value.split(",") if sweep else [value]))
 

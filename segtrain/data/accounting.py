@@ -2,11 +2,11 @@
 
 import os
 
-from segtrain import pictures
-from segtrain.console import printable, some
 from segtrain.data.names import in_mask_folder, stem_of
 from segtrain.data.records import Listing
 from segtrain.data.tree import Tree
+from segtrain.pictures import decoding
+from segtrain.runtime.console import printable, some
 
 _LABEL_EXTENSIONS = tuple(
     ".json .jsonl .geojson .xml .csv .tsv .txt .yaml .yml .npy .npz .mat .roi .zip .h5 .pkl .shp .gpkg .xlsx".split()
@@ -15,6 +15,7 @@ _UNREAD_PICTURES = tuple(
     ".avif .heic .heif .jp2 .jxl .exr .psd .dcm .nii .nii.gz .mha .svs .ndpi .czi .nd2 .lif .lsm .dng .cr2 .nef".split()
 )
 _ABOUT_THE_SET = "readme", "license", "licence", "citation", "notes", "requirements"
+UNREAD_PICTURES = "pictures in a format that is not read (save them as PNG or TIFF)"
 OTHER_FILES = "files that are neither pictures nor labels"
 
 
@@ -49,13 +50,13 @@ def passed_over(listing: Listing, trees: list[Tree]) -> dict[str, list[str]]:
     }
 
 
-def described(reasons: dict[str, list[str]]) -> list[str]:
-    return [f"Passed over: {reason}, {len(names):,} in all: {some(names)}" for reason, names in reasons.items()]
+def described(reasons: dict[str, list[str]], most: int = 3) -> list[str]:
+    return [f"Passed over: {reason}, {len(names):,} in all: {some(names, most)}" for reason, names in reasons.items()]
 
 
 def _reason(name: str, layout: str) -> str:
-    if name.lower().endswith(pictures.EXTENSIONS):
+    if name.lower().endswith(decoding.EXTENSIONS):
         return f"{'masks' if in_mask_folder(name) else 'pictures'} that are no part of this layout ({layout})"
     if is_unread_picture(name):
-        return "pictures in a format that is not read (save them as PNG or TIFF)"
+        return UNREAD_PICTURES
     return f"files that may hold labels, but not of this layout ({layout})" if may_hold_labels(name) else OTHER_FILES

@@ -13,7 +13,7 @@ from segtrain.data.records import Listing
 from segtrain.data.tables import Table, heading, whole_number
 from segtrain.data.tree import Tree
 from segtrain.errors import BadFile, SegtrainError
-from segtrain.files import read_json, read_text, read_yaml
+from segtrain.runtime.files import read_json, read_text, read_yaml
 
 _FILE_NAME = re.compile(
     r"_?(classes|class_?(names|dict|map)|label_?(map|names|colors)|labels|dataset(?=\.json))\.(txt|[ct]sv|json|ya?ml)",

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from segtrain.config import DataConfig
-from segtrain.console import printable, some
+from segtrain.config.options import DataOptions
 from segtrain.data.label_maps import LabelMap
 from segtrain.data.masks.codes import code_of, spelled
 from segtrain.data.masks.reading import Reading
 from segtrain.data.names import natural
 from segtrain.data.records import OBJECT, UNCLASSIFIED, Listing
 from segtrain.errors import SegtrainError
+from segtrain.runtime.console import printable, some
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Classes:
 
 
 def settle(
-    used: set[str], listing: Listing, reading: Reading, label_map: LabelMap | None, config: DataConfig
+    used: set[str], listing: Listing, reading: Reading, label_map: LabelMap | None, options: DataOptions
 ) -> Classes:
     """`used` are the names with an object in any split."""
     ids = {name: number for known in listing.category_ids.values() for name, number in known.items()}
@@ -29,22 +29,22 @@ def settle(
     renamed = {name: name for name in ordered if name in used}  # in order
     if used == {UNCLASSIFIED}:
         renamed = {UNCLASSIFIED: OBJECT}
-    elif UNCLASSIFIED in used and listing.numbered_classes and not (config.single_class or config.only_classes):
+    elif UNCLASSIFIED in used and listing.numbered_classes and not (options.single_class or options.only_classes):
         others = sorted(used - {UNCLASSIFIED}, key=natural)
         raise SegtrainError(
             f"Some objects have no class, while others are {some(others, 6)}. Give them one; or leave them out with "
             f"data.only_classes=[{','.join(others)}]; or take all objects as one class with data.single_class=true."
         )
-    if label_map and not used <= set(reading.names.values()) and not config.single_class:
+    if label_map and not used <= set(reading.names.values()) and not options.single_class:
         renamed = _named_by(label_map, renamed, listing)
-    if config.only_classes:
-        renamed = _only(config.only_classes, renamed, reading)
-    if config.single_class:
+    if options.only_classes:
+        renamed = _only(options.only_classes, renamed, reading)
+    if options.single_class:
         renamed = dict.fromkeys(renamed, _single_name(list(renamed.values()), label_map))
 
     names = list(dict.fromkeys(renamed.values()))
     labels = {old: names.index(new) + 1 for old, new in renamed.items()}
-    own_ids = {} if config.single_class else listing.category_ids
+    own_ids = {} if options.single_class else listing.category_ids
     first_name = {new: old for old, new in reversed(renamed.items())}
     originals = [first_name[name] for name in names]
     category_ids = {split or "": _category_ids(known, originals) for split, known in own_ids.items()}

@@ -7,15 +7,15 @@ from functools import cached_property
 import numpy as np
 from PIL import Image
 
-from segtrain import pictures
-from segtrain.config import DataConfig
-from segtrain.console import counted, printable, some
+from segtrain.config.options import DataOptions
 from segtrain.data import accounting
 from segtrain.data.catalog import NO_SPLIT, Catalog, Findings
 from segtrain.data.records import SPLITS
 from segtrain.data.scan import located, scan
 from segtrain.data.splits import NO_HISTORY, Groups, History, recorded_indices, related, split_indices
 from segtrain.errors import SegtrainError
+from segtrain.pictures import decoding
+from segtrain.runtime.console import counted, log, printable, some
 from segtrain.structures import Box, Instances, Size
 
 MOST_FAULTS_SHOWN = 200
@@ -27,7 +27,7 @@ class Images:
 
     catalog: Catalog
     indices: np.ndarray
-    intensity: pictures.Range | None
+    intensity: decoding.Range | None
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -57,12 +57,15 @@ class Images:
     def name(self, i: int) -> str:
         return self.catalog.name(self.indices[i])
 
+    def path(self, i: int) -> str:
+        return self.catalog.path(self.indices[i])
+
     def size(self, i: int) -> Size:
         image = self.catalog.images[self.indices[i]]
         return int(image["height"]), int(image["width"])
 
     def picture(self, i: int) -> Image.Image:
-        return pictures.read(self.catalog.path(self.indices[i]), self.intensity)
+        return decoding.read(self.path(i), self.intensity)
 
     def truth(self, i: int, window: Box | None = None) -> Instances:
         """An image's objects; with a `window`, what lies inside it, in its coordinates."""
@@ -87,20 +90,21 @@ class Images:
 
 @dataclass(frozen=True)
 class DataSet:
-    config: DataConfig  # with absolute paths
+    options: DataOptions  # with absolute paths
     all: Images
     splits: dict[str, Images]
     groups: Groups
     history: History  # of the weights that training starts from
 
     @classmethod
-    def of(cls, catalog: Catalog, config: DataConfig, history: History = NO_HISTORY) -> "DataSet":
+    def of(cls, catalog: Catalog, options: DataOptions, history: History = NO_HISTORY) -> "DataSet":
         everything = Images(catalog, np.arange(len(catalog.images)), catalog.findings.intensity)
-        groups = related(catalog, config)
-        indices = split_indices(catalog, config, groups, history)
-        return cls(
-            config, everything, {name: everything.narrowed(own) for name, own in indices.items()}, groups, history
-        )
+        return cls(options, everything, {}, related(catalog, options), history).after(history)
+
+    def after(self, history: History) -> "DataSet":
+        """Split for a run that starts from weights with that history."""
+        indices = split_indices(self.all.catalog, self.options, self.groups, history)
+        return replace(self, splits={name: self.all.narrowed(own) for name, own in indices.items()}, history=history)
 
     def as_recorded(self, run: History) -> "DataSet":
         """With the split that a run made of it."""
@@ -111,19 +115,30 @@ class DataSet:
     def findings(self) -> Findings:
         return self.all.catalog.findings
 
+    def named_files(self) -> list[str]:
+        """The files that settings name, which may lie outside the roots."""
+        named = self.options.annotations, self.options.val_annotations, self.options.classes
+        return [path for path in named if isinstance(path, str)]
+
+    def announce(self) -> None:
+        for line in self.summary():
+            log.info(line)
+        for line in self.findings.problems + self.warnings():
+            log.warning(line)
+
     def names(self) -> dict[str, list[str]]:
         return {split: [part.name(i) for i in range(len(part))] for split, part in self.splits.items()}
 
     def require_usable(self) -> None:
         """Raise on faulty files, all at once, unless they may be skipped."""
         problems = self.findings.problems
-        if problems and not (self.config.skip_bad and len(self.all)):
+        if problems and not (self.options.skip_bad and len(self.all)):
             listed = "\n".join(f"  {problem}" for problem in problems[:MOST_FAULTS_SHOWN])
             more = "\n  `segtrain check` lists the rest." if len(problems) > MOST_FAULTS_SHOWN else ""
             remedy = "Mend them, or set data.skip_bad=true to go on without them" if len(self.all) else "None is usable"
-            raise SegtrainError(f"{counted(len(problems), 'fault')} in {self.config.root}. {remedy}:\n{listed}{more}")
+            raise SegtrainError(f"{counted(len(problems), 'fault')} in {self.options.root}. {remedy}:\n{listed}{more}")
         if not len(self.all):
-            lines = [f"{self.config.root} holds no labelled image. Check data.root."]
+            lines = [f"{self.options.root} holds no labelled image. Check data.root."]
             raise SegtrainError("\n  ".join(lines + accounting.described(self.findings.passed_over)))
 
     def summary(self, with_splits: bool = True) -> list[str]:
@@ -132,9 +147,9 @@ class DataSet:
         if with_splits and len(self.all):
             images = ", ".join(f"{len(part)} {name}" for name, part in self.splits.items() if len(part))
             if not len(self.all.catalog.given_split("val")):
-                images += f" (validation split off with data.split_seed={self.config.split_seed})"
+                images += f" (validation split off with data.split_seed={self.options.split_seed})"
         lines = [
-            f"Data: {printable(str(self.config.root))}, read as {findings.layout}.",
+            f"Data: {printable(str(self.options.root))}, read as {findings.layout}.",
             f"Images: {images}. Objects: {len(self.all.objects()[0])}. Classes: {some(findings.class_names, 12)}.",
         ]
         if findings.reading:
@@ -172,8 +187,8 @@ class DataSet:
         return lines
 
 
-def open_data(config: DataConfig, history: History = NO_HISTORY) -> DataSet:
-    config = located(config)
-    data = DataSet.of(scan(config), config, history)
+def open_data(options: DataOptions, history: History = NO_HISTORY) -> DataSet:
+    options = located(options)
+    data = DataSet.of(scan(options), options, history)
     data.require_usable()
     return data

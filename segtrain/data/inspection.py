@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from segtrain import pictures
-from segtrain.config import AUTO, DataConfig
+from segtrain.config.options import AUTO, DataOptions
 from segtrain.data import twins
 from segtrain.data.catalog import Packed
 from segtrain.data.masks.codes import SPECK_AREA
 from segtrain.data.masks.reading import Reading
 from segtrain.data.records import MAX_OBJECTS, Drawn, Record
 from segtrain.errors import BadFile, OutOfMemory
+from segtrain.pictures import decoding
 from segtrain.structures import Size, Turn
 
 EVENTS = {  # what may be done or seen in reading a picture, and the note on it
@@ -32,26 +32,26 @@ class Inspected(NamedTuple):
     size: Size
     digest: int
     thumbnail: np.ndarray
-    value_range: pictures.Range | None
+    value_range: decoding.Range | None
     class_names: list[str | None]
     objects: Packed
     events: dict[str, int]  # counts, by the names in EVENTS
 
 
 def inspect(
-    record: Record, reading: Reading, config: DataConfig, labels_ignore_exif: bool = False
+    record: Record, reading: Reading, options: DataOptions, labels_ignore_exif: bool = False
 ) -> Inspected | BadFile:
     """What `record` holds, or what is wrong with it."""
     try:
-        return _inspected(record, reading, config, labels_ignore_exif)
+        return _inspected(record, reading, options, labels_ignore_exif)
     except BadFile as error:
         return error.with_traceback(None)
     except MemoryError:
         raise OutOfMemory(record.path) from None
 
 
-def _inspected(record: Record, reading: Reading, config: DataConfig, labels_ignore_exif: bool) -> Inspected:
-    picture = pictures.decode(record.path)
+def _inspected(record: Record, reading: Reading, options: DataOptions, labels_ignore_exif: bool) -> Inspected:
+    picture = decoding.decode(record.path)
     drawn = record.labels.read(picture.size, reading) if record.labels else Drawn(picture.size, [])
     source = record.labels.path if record.labels else record.path
     if len(drawn.objects) > MAX_OBJECTS:
@@ -66,7 +66,7 @@ def _inspected(record: Record, reading: Reading, config: DataConfig, labels_igno
         raise BadFile(source, f"is drawn at {sizes}. Export the labels at the picture's shape.")
     events["resized"] = int(turn.size(size) != picture.size)
 
-    smallest = config.min_area
+    smallest = options.min_area
     if smallest == AUTO:
         smallest = SPECK_AREA if drawn.lossy else 0
     kept = []
@@ -77,21 +77,21 @@ def _inspected(record: Record, reading: Reading, config: DataConfig, labels_igno
         elif smallest and not one.crowd and mask.area < smallest:
             events["small"] += 1
         else:
-            crowd = one.crowd and (one.class_name is None or config.crowds != "objects")
+            crowd = one.crowd and (one.class_name is None or options.crowds != "objects")
             events["crowd"] += crowd and one.class_name is not None
             kept.append(one._replace(mask=mask, crowd=crowd))
     return Inspected(
         size=picture.size,
         digest=picture.digest(),
         thumbnail=twins.thumbnail(picture.values),
-        value_range=pictures.value_range(picture.values),
+        value_range=decoding.value_range(picture.values),
         class_names=[one.class_name for one in kept],
         objects=Packed.of([one.mask for one in kept], [one.crowd for one in kept]),
         events=dict(+events),
     )
 
 
-def _turn_for(size: Size | None, picture: pictures.Decoded, labels_ignore_exif: bool) -> tuple[Turn, str]:
+def _turn_for(size: Size | None, picture: decoding.Decoded, labels_ignore_exif: bool) -> tuple[Turn, str]:
     """Labels drawn in a tool that ignores EXIF must be turned as the picture was. Their shape tells, unless square."""
     if size is None:
         return Turn(), "exif_unclear"

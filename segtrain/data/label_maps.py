@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass, field
 
-from segtrain.console import some
 from segtrain.data.masks.codes import COLOUR, spelled
 from segtrain.errors import BadFile, SegtrainError
+from segtrain.runtime.console import some
 
 _BACKGROUND = re.compile(r"_*(background|bg|unlabell?ed)_*", re.I)
 _VOID = re.compile(r"_*(ignored?|void)_*", re.I)

@@ -1,24 +1,30 @@
 """Loading a run's batches ahead of time, within what a container allows."""
 
 import itertools
+import multiprocessing.connection
 import os
+import queue
 import shutil
 import signal
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from segtrain.batch import Batch
-from segtrain.data.stream import SampleStream
+from segtrain.data.samples import SampleStream
 from segtrain.errors import SegtrainError
-from segtrain.machine import LINUX, follow_parent
+from segtrain.runtime.machine import LINUX, follow_parent
 
 PREFETCH = 2
+FILES_PER_WORKER, SPARE_FILES = 8, 40
+WATCH_SECONDS, SHUTDOWN_SECONDS = 0.5, 10
 Passes = list[tuple[Batch, float]]  # each forward pass of a step, with its share of the step's whole batch
 
 
@@ -53,7 +59,9 @@ class StepBatches(Dataset):
 
 
 @contextmanager
-def loading(steps: StepBatches, first_step: int, workers: int, pin: bool) -> Iterator[Iterator[Passes | SegtrainError]]:
+def loading(
+    steps: StepBatches, first_step: int, workers: int, device: torch.device
+) -> Iterator[Iterator[Passes | SegtrainError]]:
     """The steps from `first_step` on. No worker outlives the block."""
     workers = min(workers, _workers_within_file_limit(steps.passes))
     if not workers:
@@ -67,43 +75,91 @@ def loading(steps: StepBatches, first_step: int, workers: int, pin: bool) -> Ite
         sampler=range(first_step, sys.maxsize),
         num_workers=workers,
         collate_fn=_as_it_is,
-        pin_memory=pin,
+        pin_memory=device.type == "cuda",
         worker_init_fn=_start_worker,
         prefetch_factor=PREFETCH,
         multiprocessing_context="fork" if LINUX else None,
     )
-    batches = iter(loader)
-    try:
-        yield batches
-    except RuntimeError as error:
-        if "DataLoader worker" not in str(error):
-            raise
-        raise SegtrainError(
-            f"{str(error).strip()} The host may be short of memory: resume with fewer train.workers."
-        ) from None
-    finally:
-        batches._shutdown_workers()  # type: ignore[attr-defined]
+    with closing(_WatchedLoader(loader, device)) as watched:
+        yield watched
+
+
+class _WatchedLoader:
+    """A DataLoader's steps, with the death of a worker as one more step's error.
+
+    The loader lives in a thread. In the main one, torch would set a SIGCHLD handler that raises in the middle of an
+    optimiser step, and a worker killed halfway through sending a batch would leave the run waiting for ever.
+    """
+
+    def __init__(self, loader: DataLoader, device: torch.device) -> None:
+        self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, args=(loader, device), daemon=True)
+        self._thread.start()
+        self._workers = self._ready.get()
+        if isinstance(self._workers, Exception):
+            raise self._workers
+
+    def __iter__(self) -> "_WatchedLoader":
+        return self
+
+    def __next__(self) -> Passes | SegtrainError:
+        self._wanted.put(True)
+        step = None
+        while step is None and not self._dead():
+            with suppress(queue.Empty):
+                step = self._ready.get(timeout=WATCH_SECONDS)
+        if isinstance(step, list | SegtrainError):
+            return step
+        # A dying worker's pipe may break before it is seen to be dead.
+        if step is not None and not self._dead(wait=WATCH_SECONDS):
+            raise step
+        return SegtrainError(
+            "A loader worker was killed. The host may be short of memory: resume with fewer train.workers."
+        )
+
+    def close(self) -> None:
+        self._wanted.put(False)
+        if not self._dead():
+            self._thread.join(SHUTDOWN_SECONDS)
+        for worker in self._workers:
+            worker.kill()
+            worker.join()
+
+    def _dead(self, wait: float = 0) -> bool:
+        return bool(multiprocessing.connection.wait([worker.sentinel for worker in self._workers], wait))
+
+    def _serve(self, loader: DataLoader, device: torch.device) -> None:
+        try:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)  # for this thread, from which the pinning thread takes it
+            steps: Any = iter(loader)
+            self._ready.put(steps._workers)
+            while self._wanted.get():
+                self._ready.put(next(steps))
+            steps._shutdown_workers()
+        except Exception as error:
+            self._ready.put(error)
+            self._wanted.get()  # On Linux the workers die with the thread that made them.
 
 
 def _as_it_is(step: Passes) -> Passes:
     return step
 
 
-def _start_worker(number: int) -> None:
+def _start_worker(_number: int) -> None:
     follow_parent()
     # A scheduler signals the whole process group, and the run still needs its workers until it has saved.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
 
 
 def _workers_within_file_limit(passes: int) -> int:
-    """Raise the limit on open files as far as allowed, and say how many workers fit in it."""
     if sys.platform == "win32":
         return sys.maxsize
     import resource
 
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    spare = soft - len(os.listdir("/dev/fd")) - 40
-    return sys.maxsize if soft < 0 else max(0, spare // (8 + PREFETCH * passes))
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    spare = limit - len(os.listdir("/dev/fd")) - SPARE_FILES
+    return sys.maxsize if limit < 0 else max(0, spare // (FILES_PER_WORKER + PREFETCH * passes))

@@ -5,14 +5,13 @@ import json
 import os
 import zlib
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from segtrain.config import AUTO, DataConfig
-from segtrain.console import printable, some
+from segtrain.config.options import AUTO, DataOptions
 from segtrain.data import accounting, class_lists, classes, twins
 from segtrain.data.catalog import IMAGE, LIKENESS, NO_SPLIT, OBJECT, Catalog, Findings
 from segtrain.data.inspection import EVENTS, Inspected, inspect
@@ -25,39 +24,40 @@ from segtrain.data.records import OBJECT as NAMELESS
 from segtrain.data.records import SPLITS, Listing, Record
 from segtrain.data.tree import Tree, list_tree
 from segtrain.errors import BadFile, SegtrainError, Unreadable
-from segtrain.files import bundled, cache_folder, replacing
-from segtrain.machine import in_parallel
+from segtrain.runtime.console import printable, some
+from segtrain.runtime.files import bundled, cache_folder, replacing
+from segtrain.runtime.machine import in_parallel
 
 _NOT_PART_OF_A_SCAN = ("val_fraction", "split_seed", "group", "split", "skip_bad", "image_size", "short_side", "scale")
 Read = list[tuple[Record, Inspected]]
 
 
-def located(config: DataConfig) -> DataConfig:
-    """`config` with absolute paths, and the bundled sample if it names no data."""
+def located(options: DataOptions) -> DataOptions:
+    """`options` with absolute paths, and the bundled sample if it names no data."""
     sample = bundled("data/sample")
-    paths = {key: getattr(config, key) for key in ("root", "val_root", "annotations", "val_annotations", "classes")}
-    paths["root"] = config.root or (Path(config.annotations).parent if config.annotations else sample)
+    paths = {key: getattr(options, key) for key in ("root", "val_root", "annotations", "val_annotations", "classes")}
+    paths["root"] = options.root or (Path(options.annotations).parent if options.annotations else sample)
     absolute = {
         key: os.path.realpath(os.path.expanduser(path)) for key, path in paths.items() if isinstance(path, str | Path)
     }
-    return replace(config, **absolute)  # type: ignore[arg-type]
+    return options.model_copy(update=absolute)
 
 
-def scan(config: DataConfig) -> Catalog:
-    """The catalog of the data that a `located` config names. Faulty files are left out, and listed in its findings."""
-    assert config.root
-    trees = [list_tree(config.root, "data.root", leave_out=config.val_root)]
-    if config.val_root:
-        trees.append(list_tree(config.val_root, "data.val_root", leave_out=config.root))
+def scan(options: DataOptions) -> Catalog:
+    """The catalog of the data that a `located` options names. Faulty files are left out, and listed in its findings."""
+    assert options.root
+    trees = [list_tree(options.root, "data.root", leave_out=options.val_root)]
+    if options.val_root:
+        trees.append(list_tree(options.val_root, "data.val_root", leave_out=options.root))
 
-    settings = repr({key: value for key, value in asdict(config).items() if key not in _NOT_PART_OF_A_SCAN})
+    settings = repr({key: value for key, value in options.model_dump().items() if key not in _NOT_PART_OF_A_SCAN})
     cache = cache_folder() / f"{hashlib.sha1(ascii(settings).encode()).hexdigest()}.npz"
-    stamp = _stamp(trees, config)
+    stamp = _stamp(trees, options)
     with suppress(Exception):  # A missing or damaged cache only costs a scan.
         if saved := Catalog.load(cache, stamp):
             return saved
 
-    catalog, faults = _read(trees, config)
+    catalog, faults = _read(trees, options)
     may_pass = any(isinstance(fault, Unreadable) for fault in faults)
     if not may_pass and not any(cache.is_relative_to(tree.root) for tree in trees):
         with suppress(SegtrainError), replacing(cache) as file:
@@ -65,36 +65,36 @@ def scan(config: DataConfig) -> Catalog:
     return catalog
 
 
-def _stamp(trees: list[Tree], config: DataConfig) -> str:
+def _stamp(trees: list[Tree], options: DataOptions) -> str:
     """Changes with any file that a scan reads, and with the code, which may read the same files differently."""
     named = [
-        Path(path) for path in (config.annotations, config.val_annotations, config.classes) if isinstance(path, str)
+        Path(path) for path in (options.annotations, options.val_annotations, options.classes) if isinstance(path, str)
     ]
     code = sorted(Path(__file__).parents[1].rglob("*.py"))
     statuses = [path.stat() for path in [*named, *code] if path.exists()]
     return repr(([tree.stamp for tree in trees], [(status.st_size, status.st_ctime_ns) for status in statuses]))
 
 
-def _read(trees: list[Tree], config: DataConfig) -> tuple[Catalog, list[BadFile]]:
-    listing = _listing(trees, config)
-    _settle_unlabelled(listing, config)
+def _read(trees: list[Tree], options: DataOptions) -> tuple[Catalog, list[BadFile]]:
+    listing = _listing(trees, options)
+    _settle_unlabelled(listing, options)
     mask_paths = [path for record in listing.records if record.labels for path in record.labels.value_files()]
-    label_map = _label_map(listing, trees[0], config, look=bool(mask_paths) or listing.numbered_classes)
+    label_map = _label_map(listing, trees[0], options, look=bool(mask_paths) or listing.numbered_classes)
     reading = Reading()
     if mask_paths:
-        found = evidence.survey(mask_paths, smoothed=config.smoothed is True)
-        reading = values.decide(found, config, label_map, listing.class_masks, listing.several_masks)
+        found = evidence.survey(mask_paths, smoothed=options.smoothed is True)
+        reading = values.decide(found, options, label_map, listing.class_masks, listing.several_masks)
 
-    results = _inspect_all(listing.records, reading, config)
+    results = _inspect_all(listing.records, reading, options)
     faults = [result for result in results if isinstance(result, BadFile)]
     good = [(record, result) for record, result in zip(listing.records, results) if isinstance(result, Inspected)]
-    _ask_about_crowds(good, config)
+    _ask_about_crowds(good, options)
     used = {
         name for _, one in good for name, crowd in zip(one.class_names, one.objects.rows["crowd"]) if name and not crowd
     }
-    settled = classes.settle(used, listing, reading, label_map, config)
-    good = [(record, _with_labels(result, settled.labels, config)) for record, result in good]
-    _ask_about_specks(good, config)
+    settled = classes.settle(used, listing, reading, label_map, options)
+    good = [(record, _with_labels(result, settled.labels, options)) for record, result in good]
+    _ask_about_specks(good, options)
 
     decisions = listing.decisions + _what_makes_an_object(listing, reading, bool(mask_paths))
     if listing.possible_classes and used == {NAMELESS}:
@@ -115,14 +115,14 @@ def _read(trees: list[Tree], config: DataConfig) -> tuple[Catalog, list[BadFile]
     return _packed(findings, good), faults
 
 
-def _listing(trees: list[Tree], config: DataConfig) -> Listing:
+def _listing(trees: list[Tree], options: DataOptions) -> Listing:
     """Of data.root, with the validation images of data.val_root or data.val_annotations in place of its own."""
-    listing = recognise(trees[0], config)
-    listing.consulted += [path for path in (config.classes,) if isinstance(path, str)]
-    if not (config.val_root or config.val_annotations):
+    listing = recognise(trees[0], options)
+    listing.consulted += [path for path in (options.classes,) if isinstance(path, str)]
+    if not (options.val_root or options.val_annotations):
         return listing
-    elsewhere = bool(config.val_root)
-    other = recognise(trees[-1], replace(config, annotations=config.val_annotations))
+    elsewhere = bool(options.val_root)
+    other = recognise(trees[-1], options.model_copy(update={"annotations": options.val_annotations}))
     val = [record for record in other.records if record.split == "val" and record.labels and elsewhere]
     if val:
         other.leave_out(
@@ -146,9 +146,9 @@ def _listing(trees: list[Tree], config: DataConfig) -> Listing:
     return listing
 
 
-def _settle_unlabelled(listing: Listing, config: DataConfig) -> None:
+def _settle_unlabelled(listing: Listing, options: DataOptions) -> None:
     unlabelled = [record for record in listing.records if not record.labels]
-    if config.unlabelled == "skip" or (config.unlabelled == AUTO and not listing.unlabelled_is_background):
+    if options.unlabelled == "skip" or (options.unlabelled == AUTO and not listing.unlabelled_is_background):
         listing.leave_out("pictures without labels (data.unlabelled=background trains on them as empty)", unlabelled)
         return
     if not any(record.labels and record.split == "test" for record in listing.records):
@@ -160,14 +160,14 @@ def _settle_unlabelled(listing: Listing, config: DataConfig) -> None:
         )
 
 
-def _label_map(listing: Listing, tree: Tree, config: DataConfig, look: bool) -> LabelMap | None:
-    if config.classes is not None:
-        return class_lists.from_setting(config.classes)
+def _label_map(listing: Listing, tree: Tree, options: DataOptions, look: bool) -> LabelMap | None:
+    if options.classes is not None:
+        return class_lists.from_setting(options.classes)
     return (class_lists.found_in(tree, listing) or listing.label_map) if look else None
 
 
-def _inspect_all(records: list[Record], reading: Reading, config: DataConfig) -> list[Inspected | BadFile]:
-    job = partial(inspect, reading=reading, config=config)
+def _inspect_all(records: list[Record], reading: Reading, options: DataOptions) -> list[Inspected | BadFile]:
+    job = partial(inspect, reading=reading, options=options)
     results = list(in_parallel(job, records, "Checking files"))
     seen = {event for result in results if isinstance(result, Inspected) for event in result.events}
     if "exif_stored" in seen and "exif_upright" not in seen:  # Then those whose shape cannot tell were drawn so too.
@@ -177,28 +177,28 @@ def _inspect_all(records: list[Record], reading: Reading, config: DataConfig) ->
     return results
 
 
-def _with_labels(result: Inspected, labels: dict[str, int], config: DataConfig) -> Inspected:
+def _with_labels(result: Inspected, labels: dict[str, int], options: DataOptions) -> Inspected:
     """Objects of classes that were not chosen become background. A crowd of a class with no object is void."""
     rows = result.objects.rows
     rows["label"] = [labels.get(name, 0) if name else 0 for name in result.class_names]
-    if not config.only_classes:
+    if not options.only_classes:
         return result
     is_void = np.array([name is None for name in result.class_names], bool)
     return result._replace(objects=result.objects.kept((rows["label"] > 0) | is_void))
 
 
-def _ask_about_crowds(good: Read, config: DataConfig) -> None:
+def _ask_about_crowds(good: Read, options: DataOptions) -> None:
     crowds = sum(result.events.get("crowd", 0) for _, result in good)
-    if config.crowds == AUTO and 2 * crowds > sum(len(result.class_names) for _, result in good):
+    if options.crowds == AUTO and 2 * crowds > sum(len(result.class_names) for _, result in good):
         raise SegtrainError(
-            f"Most annotations in {config.root} are marked iscrowd, as some tools mark every painted mask. "
+            f"Most annotations in {options.root} are marked iscrowd, as some tools mark every painted mask. "
             "If they are single objects, set data.crowds=objects; if they are crowds, data.crowds=ignore."
         )
 
 
-def _ask_about_specks(good: Read, config: DataConfig) -> None:
+def _ask_about_specks(good: Read, options: DataOptions) -> None:
     """Whatever the form, a misreading tends to show as a dust of tiny objects, or as objects with no pixel."""
-    if config.min_area != AUTO or not good:
+    if options.min_area != AUTO or not good:
         return
     areas = [result.objects.rows["area"][~result.objects.rows["crowd"]] for _, result in good]
     empty = [result.events.get("empty", 0) for _, result in good]
@@ -208,8 +208,8 @@ def _ask_about_specks(good: Read, config: DataConfig) -> None:
         worst = good[int(np.argmax(specks))][0].labels
         raise SegtrainError(
             f"{sum(specks):,} of {total:,} objects are specks of under {SPECK_AREA} pixels (see "
-            f"{worst.path if worst else config.root}). The labels may have been compressed, resized with smoothing, or "
-            "drawn at another scale: export them again. If the specks are dirt, set "
+            f"{worst.path if worst else options.root}). The labels may have been compressed, resized with smoothing, "
+            "or drawn at another scale: export them again. If the specks are dirt, set "
             f"data.min_area={SPECK_AREA} to drop them; if the objects are that small, data.min_area=0."
         )
 
@@ -257,5 +257,5 @@ def _packed(findings: Findings, good: Read) -> Catalog:
     sizes = np.stack((images["width"], images["height"]), 1).astype(float)
     layouts = twins.object_layout(sizes, catalog.owners(), objects["box"], objects["area"] * ~objects["crowd"])
     likeness["group"] = twins.twin_groups(thumbnails, layouts)
-    likeness["look"] = [zlib.crc32(thumbnail) for thumbnail in thumbnails]
+    likeness["look"] = [zlib.crc32(thumbnail.tobytes()) for thumbnail in thumbnails]
     return catalog

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from segtrain.config import DataConfig
+from segtrain.config.options import DataOptions
 from segtrain.data import twins
 from segtrain.data.catalog import NO_SPLIT, Catalog
 from segtrain.errors import SegtrainError
@@ -36,17 +36,17 @@ class Groups(NamedTuple):
     unmatched: list[int]  # the pictures that data.group does not match
 
 
-def related(catalog: Catalog, config: DataConfig) -> Groups:
+def related(catalog: Catalog, options: DataOptions) -> Groups:
     """Twins, Roboflow's copies of one source, and pictures with the same match of data.group."""
     try:
-        pattern = re.compile(config.group) if config.group else None
+        pattern = re.compile(options.group) if options.group else None
     except re.error as error:
-        raise SegtrainError(f"data.group={config.group} is not a regular expression ({error}). Correct it.") from None
+        raise SegtrainError(f"data.group={options.group} is not a regular expression ({error}). Correct it.") from None
     links: list[tuple[int, int]] = []
     first_with: dict[Hashable, int] = {}
     keys, unmatched = [], []
     for i, (twin, look) in enumerate(catalog.likeness.tolist()):
-        path = catalog.path(i).removeprefix(f"{config.root}{os.sep}")
+        path = catalog.path(i).removeprefix(f"{options.root}{os.sep}")
         own = []
         if pattern and (found := pattern.search(path)):
             own.append(f"group {found.groups() or found[0]!r}")
@@ -57,16 +57,16 @@ def related(catalog: Catalog, config: DataConfig) -> Groups:
         keys.append(own[0] if own else f"look {look}")
         links += [(first_with.setdefault(key, i), i) for key in (*own, twin)]
     if keys and len(unmatched) == len(keys):
-        example = catalog.path(0).removeprefix(f"{config.root}{os.sep}")
-        raise SegtrainError(f"data.group={config.group} matches no picture's path, such as {example}. Correct it.")
+        example = catalog.path(0).removeprefix(f"{options.root}{os.sep}")
+        raise SegtrainError(f"data.group={options.group} matches no picture's path, such as {example}. Correct it.")
     return Groups(twins.joined(len(keys), np.array(links, int).reshape(-1, 2)), keys, unmatched)
 
 
-def split_indices(catalog: Catalog, config: DataConfig, groups: Groups, history: History) -> dict[str, np.ndarray]:
+def split_indices(catalog: Catalog, options: DataOptions, groups: Groups, history: History) -> dict[str, np.ndarray]:
     """The images of each split: as the folder gives them, with validation split off if it gives none."""
     train, val = _pool(catalog), catalog.given_split("val")
     if not len(val):
-        val = _split_off(catalog, train, config, groups, history)
+        val = _split_off(catalog, train, options, groups, history)
         train = np.setdiff1d(train, val)
     return {"train": train, "val": val, "test": catalog.given_split("test")}
 
@@ -84,7 +84,9 @@ def _pool(catalog: Catalog) -> np.ndarray:
     return np.union1d(catalog.given_split("train"), np.flatnonzero(catalog.images["split"] == NO_SPLIT))
 
 
-def _split_off(catalog: Catalog, pool: np.ndarray, config: DataConfig, groups: Groups, history: History) -> np.ndarray:
+def _split_off(
+    catalog: Catalog, pool: np.ndarray, options: DataOptions, groups: Groups, history: History
+) -> np.ndarray:
     """Groups whose draw is under the fraction validate. A few then move, if a side would be empty or lack a class."""
     digests, numbers, keys = catalog.images["digest"][pool], groups.numbers[pool], [groups.keys[i] for i in pool]
     if len(np.unique(numbers)) < 2:  # All are related. Something must validate, and the warnings say what that costs.
@@ -93,10 +95,10 @@ def _split_off(catalog: Catalog, pool: np.ndarray, config: DataConfig, groups: G
     count = len(first)
     if count < 2:
         return pool[:0]
-    draws = _draws((keys[i] for i in first), config.split_seed)
+    draws = _draws((keys[i] for i in first), options.split_seed)
     trained, validated = (np.bincount(group_of, np.isin(digests, side), count) > 0 for side in history[:2])
     is_new = ~trained & ~validated
-    chosen = (validated & ~trained) | (is_new & (draws < config.val_fraction))
+    chosen = (validated & ~trained) | (is_new & (draws < options.val_fraction))
     order = np.argsort(draws, kind="stable")
     order = order[is_new[order]]  # the groups that may move, the nearest to validation first
 
@@ -109,7 +111,7 @@ def _split_off(catalog: Catalog, pool: np.ndarray, config: DataConfig, groups: G
     holds[owner[counted], catalog.objects["label"][counted]] = True
     holds[:, 0] = True
 
-    _limit_share(chosen, order, np.bincount(group_of), config.val_fraction)
+    _limit_share(chosen, order, np.bincount(group_of), options.val_fraction)
     _share_classes(chosen, order, holds)
     if not chosen.any() and len(order):
         chosen[order[0]] = True

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from segtrain.errors import BadFile
-from segtrain.files import read_text
+from segtrain.runtime.files import read_text
 
 SEPARATORS = ",;\t|"
 MOST_TITLE_ROWS = 20

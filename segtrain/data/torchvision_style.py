@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segtrain.config import configure
-from segtrain.console import log
+from segtrain.config.options import configure
 from segtrain.data.dataset import Images, open_data
 
 Target = dict[str, Any]
@@ -43,10 +42,7 @@ def load_dataset(root: str | os.PathLike, split: str | None = None, **options: A
     """Every labelled image under `root`, or one split of them. `options` are the `data.*` settings."""
     settings = {"root": root, "split": split or "val", **options}
     data = open_data(configure({f"data.{key}": value for key, value in settings.items()}).data)
-    for line in data.summary():
-        log.info(line)
-    for line in data.findings.problems + data.warnings():
-        log.warning(line)
+    data.announce()
     return TorchvisionDataset(data.splits[split] if split else data.all)
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
-from segtrain import pictures
 from segtrain.data.names import folder_of, names_only_a_split, split_named, split_of
 from segtrain.errors import BadFile, SegtrainError
+from segtrain.pictures import decoding
 
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 _CLUTTER |= {"thumbs.db", "desktop.ini"}
@@ -32,7 +32,7 @@ class Tree:
 
     @cached_property
     def pictures(self) -> list[str]:
-        return self.ending(*pictures.EXTENSIONS)
+        return self.ending(*decoding.EXTENSIONS)
 
     def split_of(self, folder: str) -> str | None:
         """The split that a folder of this tree gives to what it holds."""

@@ -6,10 +6,9 @@ from segtrain import rle
 from segtrain.data.layouts.coco import is_coco, mask_of
 from segtrain.data.layouts.shapes import well_formed
 from segtrain.errors import BadFile
-from segtrain.files import read_json
+from segtrain.rle import Entry
+from segtrain.runtime.files import read_json
 from segtrain.structures import Size
-
-Entry = dict[str, Any]
 
 
 def read_truth(path: str) -> dict[str, Any]:

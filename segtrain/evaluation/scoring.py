@@ -9,8 +9,8 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from segtrain.model.spec import detection_limit
+from segtrain.rle import Entry
 
-Entry = dict[str, Any]
 _SIZES = {"s": 1, "m": 2, "l": 3}
 
 

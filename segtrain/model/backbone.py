@@ -1,58 +1,75 @@
 """The ResNet and its pyramid, with frozen BatchNorm folded into the convolutions."""
 
-from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import FrozenBatchNorm2d
 
-Layer = Callable[[Tensor], Tensor]
+
+class FoldedConv(nn.Module):
+    """A convolution and the frozen BatchNorm after it, as one. The unfolded weight stays the parameter."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> None:
+        super().__init__()
+        self.conv = conv
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        self.register_buffer("scale", scale.view(-1, 1, 1, 1), persistent=False)
+        self.register_buffer("shift", norm.bias - norm.running_mean * scale, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x, self.conv.weight * self.scale, self.shift, self.conv.stride, self.conv.padding)
 
 
-class FoldedBackbone:
-    """Runs a stock `BackboneWithFPN`. Make it once the weights are loaded and on their device."""
+class FoldedBottleneck(nn.Module):
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.conv1 = _folded(block.conv1, block.bn1)
+        self.conv2 = _folded(block.conv2, block.bn2)
+        self.conv3 = _folded(block.conv3, block.bn3)
+        self.shortcut = nn.Identity() if block.downsample is None else _folded(*block.downsample)
 
-    def __init__(self, backbone: nn.Module) -> None:
-        body: nn.ModuleDict = backbone.body  # type: ignore[assignment]
-        self.fpn: nn.Module = backbone.fpn  # type: ignore[assignment]
-        self.stem, self.pool = _folded(body["conv1"], body["bn1"]), body["maxpool"]
-        self.stages = [[_bottleneck(block) for block in body[f"layer{n}"].children()] for n in (1, 2, 3, 4)]
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = self.conv1(x).relu_()
+        hidden = self.conv2(hidden).relu_()
+        return self.conv3(hidden).add_(self.shortcut(x)).relu_()
 
-    def __call__(self, images: Tensor) -> list[Tensor]:
-        """[B, 3, H, W] to five levels [B, 256, h, w], at strides 4 to 64."""
+
+class FoldedBackbone(nn.Module):
+    """Runs the parameters of a stock `BackboneWithFPN`. Make it once BatchNorm's statistics are loaded."""
+
+    def __init__(self, backbone: Any) -> None:
+        super().__init__()
+        body = backbone.body
+        self.stem, self.pool = _folded(body.conv1, body.bn1), body.maxpool
+        layers = body.layer1, body.layer2, body.layer3, body.layer4
+        self.stages = nn.ModuleList(nn.Sequential(*map(FoldedBottleneck, layer)) for layer in layers)
+        self.laterals, self.smoothers = backbone.fpn.inner_blocks, backbone.fpn.layer_blocks
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        """[B, C, H, W] to the five levels of the feature pyramid (FPN), [B, 256, h, w] at strides 4 to 64."""
         x = self.pool(self.stem(images)).relu_()  # the two commute, and this order touches a quarter of the pixels
-        outputs = {}
-        for level, stage in enumerate(self.stages):
-            for block in stage:
-                x = block(x)
-            outputs[str(level)] = x
-        return _pyramid(self.fpn, list(outputs.values()))
+        outputs = []
+        for stage in self.stages:
+            x = stage(x)
+            outputs.append(x)
+        return self._pyramid(outputs)
+
+    def _pyramid(self, stages: list[Tensor]) -> list[Tensor]:
+        levels: list[Tensor] = []
+        above = None
+        for x, lateral, smooth in reversed(list(zip(stages, self.laterals, self.smoothers))):
+            merged = lateral(x).permute(0, 2, 3, 1)
+            if above is not None:  # Broadcasting enlarges it by nearest neighbour, without a copy.
+                blocks = merged.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)) + above[:, :, None, :, None]
+                merged = blocks.flatten(3, 4).flatten(1, 2)
+            above = merged
+            levels.insert(0, smooth(merged.permute(0, 3, 1, 2)))
+        return [*levels, levels[-1][:, :, ::2, ::2]]
 
 
-def _pyramid(fpn: nn.Module, stages: list[Tensor]) -> list[Tensor]:
-    levels: list[Tensor] = []
-    above = None
-    for x, lateral, smooth in reversed(list(zip(stages, fpn.inner_blocks, fpn.layer_blocks))):  # type: ignore
-        merged = lateral(x).permute(0, 2, 3, 1)
-        if above is not None:  # Broadcasting enlarges it by nearest neighbour, without a copy.
-            blocks = merged.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)) + above[:, :, None, :, None]
-            merged = blocks.flatten(3, 4).flatten(1, 2)
-        above = merged
-        levels.insert(0, smooth(merged.permute(0, 3, 1, 2)))
-    return [*levels, levels[-1][:, :, ::2, ::2]]
-
-
-def _folded(conv: nn.Module, norm: nn.Module) -> Layer:
-    """Convolve with `weight * scale` and a bias. The unfolded weight stays the parameter."""
-    assert isinstance(conv, nn.Conv2d)
-    if not isinstance(norm, FrozenBatchNorm2d):
-        return lambda x: norm(conv(x))
-    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    bias, scale = norm.bias - norm.running_mean * scale, scale.view(-1, 1, 1, 1)
-    return lambda x: F.conv2d(x, conv.weight * scale, bias, conv.stride, conv.padding)
-
-
-def _bottleneck(block: nn.Module) -> Layer:
-    first, second, third = (_folded(getattr(block, f"conv{n}"), getattr(block, f"bn{n}")) for n in (1, 2, 3))
-    shortcut = _folded(*block.downsample) if block.downsample is not None else nn.Identity()  # type: ignore[misc]
-    return lambda x: third(second(first(x).relu_()).relu_()).add_(shortcut(x)).relu_()
+def _folded(conv: nn.Conv2d, norm: nn.Module) -> nn.Module:
+    return FoldedConv(conv, norm) if isinstance(norm, FrozenBatchNorm2d) else nn.Sequential(conv, norm)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchvision.models.detection import MaskRCNN
 
 from segtrain.batch import Batch
-from segtrain.model.spec import ModelSpec
+from segtrain.model.spec import Limits, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -36,19 +36,25 @@ class Detections:
 class Engine(nn.Module, ABC):
     """Runs the parameters of a stock `MaskRCNN`. Make it once the model is loaded and on its device."""
 
+    mean: Tensor
+    std: Tensor
+
     def __init__(self, model: MaskRCNN, spec: ModelSpec) -> None:
         super().__init__()
         self.model, self.spec = model, spec
-        self.device = next(model.parameters()).device
-        self.mean = torch.tensor(model.transform.image_mean, device=self.device) * 255
-        self.std = torch.tensor(model.transform.image_std, device=self.device) * 255
+        for name, values in (("mean", model.transform.image_mean), ("std", model.transform.image_std)):
+            self.register_buffer(name, torch.tensor(values, device=next(model.parameters()).device) * 255, False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.mean.device
 
     @abstractmethod
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """The five losses, under stock torchvision's names."""
 
     @abstractmethod
-    def detect(self, batch: Batch) -> list[Detections]:
+    def detect(self, batch: Batch, limits: Limits) -> list[Detections]:
         """Each image's objects, in the pixels of the batch."""
 
     def normalised(self, batch: Batch) -> Tensor:

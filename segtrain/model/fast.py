@@ -1,7 +1,5 @@
 """The fast engine: stock Mask R-CNN's mathematics, batched, in plain PyTorch."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -15,8 +13,11 @@ from segtrain.model.backbone import FoldedBackbone
 from segtrain.model.engine import Detections, Engine
 from segtrain.model.matching import Chosen, choose
 from segtrain.model.pooling import Pyramid
-from segtrain.model.spec import ModelSpec
+from segtrain.model.spec import Limits, ModelSpec
 from segtrain.structures import round_up
+
+MASKS_AT_ONCE_ON_GPU, MASKS_AT_ONCE_ON_CPU = 1024, 32  # This bounds memory, and on a CPU it stays in the cache.
+ROI_MULTIPLE_ON_GPU = 32
 
 
 class FastEngine(Engine):
@@ -26,18 +27,15 @@ class FastEngine(Engine):
             raise SegtrainError(f"The fast engine does not cover {spec.name}. Set model.engine=torchvision.")
         super().__init__(model.to(memory_format=torch.channels_last), spec)
         self.like_gpu = self.device.type != "cpu" if like_gpu is None else like_gpu
-        self.backbone: Callable[[Tensor], list[Tensor]] = FoldedBackbone(model.backbone)
-
-    def compile_backbone(self) -> None:
-        self.backbone = torch.compile(self.backbone.__call__)  # type: ignore[operator]
+        self.backbone = FoldedBackbone(model.backbone)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        return self.losses(batch, *self.propose(batch))
+        return self.losses(batch, *self.propose(batch, self.spec.proposals))
 
-    def propose(self, batch: Batch) -> tuple[Pyramid, Tensor, Tensor]:
+    def propose(self, batch: Batch, count: int) -> tuple[Pyramid, Tensor, Tensor]:
         """The features, the proposals [B, P, 4], and which of those [B, P] are not padding."""
         pyramid = Pyramid(self.backbone(self.normalised(batch)))
-        return pyramid, *rpn.propose(self.model.rpn, pyramid, self._anchors(pyramid), batch.sizes, self.like_gpu)
+        return pyramid, *rpn.propose(self.model.rpn, pyramid, self._anchors(pyramid), batch.sizes, count, self.like_gpu)
 
     def losses(
         self, batch: Batch, pyramid: Pyramid, proposals: Tensor, real: Tensor, shuffle: bool = True
@@ -74,15 +72,15 @@ class FastEngine(Engine):
         }
 
     @torch.no_grad()
-    def detect(self, batch: Batch) -> list[Detections]:
+    def detect(self, batch: Batch, limits: Limits) -> list[Detections]:
         roi_heads = self.model.roi_heads
-        pyramid, proposals, real = self.propose(batch)
+        pyramid, proposals, real = self.propose(batch, limits.proposals)
         (pooled,) = pyramid.gather(pyramid.roi_taps(proposals.flatten(0, 1), _image_of(real), heads.BOX_BINS))
         features = heads.box_features(roi_heads, pooled)
-        image, boxes, labels, scores = heads.best_boxes(roi_heads, features, proposals, real, batch.sizes)
+        image, boxes, labels, scores = heads.best_boxes(roi_heads, features, proposals, real, batch.sizes, limits)
 
         grids = [boxes.new_zeros(0, mask_geometry.GRID, mask_geometry.GRID)]
-        at_once = 1024 if self.like_gpu else 32  # bounds memory; on a CPU, stays in the cache
+        at_once = MASKS_AT_ONCE_ON_GPU if self.like_gpu else MASKS_AT_ONCE_ON_CPU
         for first in range(0, len(boxes), at_once):
             count = min(at_once, len(boxes) - first)
             part = (first + torch.arange(self._padded(count), device=self.device)).clamp(max=len(boxes) - 1)
@@ -106,7 +104,7 @@ class FastEngine(Engine):
 
     def _padded(self, rois: int) -> int:
         """cuDNN tunes each shape anew, so a GPU sees only a few counts of RoIs."""
-        return round_up(rois, 32) if self.like_gpu else rois
+        return round_up(rois, ROI_MULTIPLE_ON_GPU) if self.like_gpu else rois
 
 
 def _image_of(slots: Tensor) -> Tensor:

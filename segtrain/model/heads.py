@@ -6,10 +6,12 @@ from torch.nn import functional as F
 from torchvision.models.detection.roi_heads import RoIHeads
 from torchvision.ops import batched_nms
 
-from segtrain.devices import autocast
 from segtrain.model import boxes as box_ops
+from segtrain.model.spec import Limits
+from segtrain.runtime.devices import autocast
 
 BOX_BINS, MASK_BINS = 7, 14
+LEAST_SIDE = 1e-2  # of a detection, in pixels, as in stock
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
@@ -51,20 +53,20 @@ def mask_logits(heads: RoIHeads, pooled: Tensor, labels: Tensor) -> Tensor:
 
 
 def best_boxes(
-    heads: RoIHeads, features: Tensor, proposals: Tensor, real: Tensor, sizes: Tensor
+    heads: RoIHeads, features: Tensor, proposals: Tensor, real: Tensor, sizes: Tensor, limits: Limits
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Stock's detections from `proposals` [B, P, 4]: image [D], box [D, 4], label [D] and score [D], best first."""
     scores = F.softmax(class_logits(heads, features), -1).view(*real.shape, -1)
-    image, proposal, label = ((scores[..., 1:] > heads.score_thresh) & real[..., None]).nonzero().unbind(1)
+    image, proposal, label = ((scores[..., 1:] > limits.min_score) & real[..., None]).nonzero().unbind(1)
     label = label + 1
     deltas = box_deltas(heads, features[image * real.shape[1] + proposal], label)
     boxes = box_ops.clip(box_ops.decode(deltas, proposals[image, proposal], heads.box_coder.weights), sizes[image])
     score = scores[image, proposal, label]
 
-    keep = box_ops.at_least(boxes, 1e-2).nonzero()[:, 0]
+    keep = box_ops.at_least(boxes, LEAST_SIDE).nonzero()[:, 0]
     groups = image * scores.shape[-1] + label
     # In float64, because batched_nms keeps groups apart by moving their boxes far from the origin.
     keep = keep[batched_nms(boxes[keep].double(), score[keep].double(), groups[keep], heads.nms_thresh)]
     owner = image[keep, None] == torch.arange(len(real), device=real.device)
-    keep = keep[((owner.cumsum(0) * owner).sum(1) <= heads.detections_per_img).nonzero()[:, 0]]
+    keep = keep[((owner.cumsum(0) * owner).sum(1) <= limits.detections).nonzero()[:, 0]]
     return image[keep], boxes[keep], label[keep], score[keep]

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torchvision.ops import nms
 
-from segtrain.devices import autocast
 from segtrain.model import boxes as box_ops
+from segtrain.runtime.devices import autocast
 
 ROWS_AT_ONCE = 512
 LONGEST_MATRIX = 4096  # past this many boxes in a list, their pairs take too much memory

@@ -1,26 +1,28 @@
 """Holding the fast engine against stock torchvision, on the same anchors, RoIs and mask targets."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torchvision.models.detection import MaskRCNN, roi_heads
+from torchvision.models.detection import MaskRCNN
 from torchvision.ops import roi_align
 
 from segtrain.batch import Batch, Sample
-from segtrain.devices import autocast
 from segtrain.errors import SegtrainError
 from segtrain.model.fast import FastEngine
 from segtrain.model.spec import ModelSpec
-from segtrain.model.stock import StockEngine
+from segtrain.model.stock import StockEngine, StockRoIHeads, StockRpn
+from segtrain.runtime.devices import autocast
 from segtrain.structures import Instances, Mask, Size
+
+# What the check at the start of a run allows, as shares of stock's values.
+LOSS_TOLERANCE, GRADIENT_TOLERANCE, AMP_TOLERANCE = 0.02, 0.1, 0.25
 
 
 @dataclass(frozen=True)
@@ -40,18 +42,22 @@ def both_steps(
 ) -> tuple[Step, Step]:
     """One training step of the fast engine, computing in `dtype`, and one of stock torchvision in float32."""
     spec = replace(spec, mask_rois=spec.box_rois)
-    stock, fast = (
-        StockEngine(copy.deepcopy(model), spec).train(),
-        FastEngine(copy.deepcopy(model), spec, like_gpu).train(),
-    )
+    fast = FastEngine(copy.deepcopy(model), spec, like_gpu).train()
     with autocast(fast.device, dtype):
-        pyramid, proposals, real = fast.propose(batch)
+        pyramid, proposals, real = fast.propose(batch, spec.proposals)
         losses = fast.losses(batch, pyramid, proposals, real, shuffle=False)
     ours = _step(fast.model, losses)
-    for stage in (stock.model.rpn, stock.model.roi_heads):
-        stage.fg_bg_sampler = _taking_the_first(stage.fg_bg_sampler)
-    with patch.object(roi_heads, "project_masks_on_boxes", _aligned_targets):
-        return ours, _step(stock.model, stock(batch, [boxes[keep] for boxes, keep in zip(proposals, real)]))
+
+    stock = StockEngine(copy.deepcopy(model), spec).train()
+    rpn = StockRpn(stock.model.rpn, spec.proposals, batch.ignored)
+    heads = _AlignedRoIHeads(stock.model.roi_heads, spec.limits(), batch.ignored)
+    for stage in (rpn, heads):
+        stage.fg_bg_sampler = _FirstSampler(
+            stage.fg_bg_sampler.batch_size_per_image, stage.fg_bg_sampler.positive_fraction
+        )
+    same_proposals = [boxes[keep] for boxes, keep in zip(proposals, real)]
+    _, losses = stock.run(batch, rpn, heads, batch.stock_targets(), same_proposals)
+    return ours, _step(stock.model, losses)
 
 
 def check_engine(model: MaskRCNN, spec: ModelSpec, dtype: torch.dtype) -> None:
@@ -62,12 +68,12 @@ def check_engine(model: MaskRCNN, spec: ModelSpec, dtype: torch.dtype) -> None:
     with without_tf32():
         ours, stock = both_steps(model, spec, batch)
         errors = {name: abs(ours.losses[name] - loss) / (abs(loss) + 0.01) for name, loss in stock.losses.items()}
-        faults = [name for name, error in errors.items() if not error < 0.02]
-        if not ours.gradient_error(stock) < 0.1:
+        faults = [name for name, error in errors.items() if not error < LOSS_TOLERANCE]
+        if not ours.gradient_error(stock) < GRADIENT_TOLERANCE:
             faults.append("the gradients")
         if dtype != torch.float32:
             ours, stock = both_steps(model, spec, batch, dtype)
-            if not abs(sum(ours.losses.values()) / sum(stock.losses.values()) - 1) < 0.25:
+            if not abs(sum(ours.losses.values()) / sum(stock.losses.values()) - 1) < AMP_TOLERANCE:
                 faults.append(f"the loss in {dtype}")
     if faults:
         raise SegtrainError(
@@ -95,14 +101,44 @@ def _step(model: MaskRCNN, losses: dict[str, Tensor]) -> Step:
     return Step({name: loss.item() for name, loss in losses.items()}, gradients)
 
 
-def _taking_the_first(sampler: Any) -> Callable[[list[Tensor]], tuple[list[Tensor], list[Tensor]]]:
-    """Stock's sampler, with its shuffle taken out."""
+@dataclass(frozen=True)
+class _FirstSampler:
+    """Takes as many positives and negatives as stock's sampler does, but the first ones and not a random choice."""
 
-    def sample(labels: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        with patch.object(torch, "randperm", torch.arange):
-            return sampler(labels)
+    batch_size_per_image: int
+    positive_fraction: float
 
-    return sample
+    def __call__(self, labels: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        positives, negatives = [], []
+        for own in labels:
+            positive = (own >= 1) & ((own >= 1).cumsum(0) <= int(self.batch_size_per_image * self.positive_fraction))
+            negative = (own == 0) & ((own == 0).cumsum(0) <= self.batch_size_per_image - positive.sum())
+            positives.append(positive.byte())
+            negatives.append(negative.byte())
+        return positives, negatives
+
+
+class _AlignedRoIHeads(StockRoIHeads):
+    """Stock's heads, with their mask logits held against our targets, which lack stock's half-pixel shift."""
+
+    def select_training_samples(self, proposals: Any, targets: Any) -> Any:
+        self.samples = super().select_training_samples(proposals, targets)
+        return self.samples
+
+    def forward(self, features: Any, proposals: Any, image_shapes: Any, targets: Any = None) -> Any:
+        outputs: list[Tensor] = []
+        with self.mask_predictor.register_forward_hook(lambda _layer, _inputs, output: outputs.append(output)):
+            found, losses = super().forward(features, proposals, image_shapes, targets)
+        (logits,) = outputs
+        if len(logits):
+            wanted, classes = [], []
+            for rois, matched, labels, target in zip(*self.samples[:3], targets):
+                positive = labels > 0
+                wanted.append(_aligned_targets(target["masks"], rois[positive], matched[positive], logits.shape[-1]))
+                classes.append(labels[positive])
+            own_class = logits[torch.arange(len(logits), device=logits.device), torch.cat(classes)]
+            losses["loss_mask"] = F.binary_cross_entropy_with_logits(own_class, torch.cat(wanted))
+        return found, losses
 
 
 def _aligned_targets(masks: Tensor, boxes: Tensor, matched: Tensor, grid: int) -> Tensor:

@@ -13,6 +13,11 @@ from segtrain.model import boxes as box_ops
 
 SAMPLES = 2  # along each side of a bin, as in the stock poolers
 
+# Equation 1 of Lin et al. 2017 (FPN): a RoI of 224 px is pooled from level 4, and each doubling moves it up one.
+CANONICAL_SIDE, CANONICAL_LEVEL = 224, 4
+FINEST_LEVEL, COARSEST_LEVEL = 2, 5  # that RoIs are pooled from; level k has a stride of 2 ** k
+LEVEL_EPSILON = 1e-6  # stock's
+
 
 class Taps(NamedTuple):
     """Each output [...] is the sum of T table rows [..., T] times their weights [..., T]."""
@@ -33,9 +38,10 @@ class Pyramid:
 
     def roi_taps(self, boxes: Tensor, image: Tensor, bins: int) -> Taps:
         """Stock `MultiScaleRoIAlign` of boxes [R, 4] in images [R], as taps [R, bins, bins, 16]."""
-        level = ((4 + torch.log2(box_ops.area(boxes).sqrt() / 224) + 1e-6).floor().long() - 2).clamp(0, 3)
+        wanted = CANONICAL_LEVEL + torch.log2(box_ops.area(boxes).sqrt() / CANONICAL_SIDE) + LEVEL_EPSILON
+        level = (wanted.floor().long() - FINEST_LEVEL).clamp(0, COARSEST_LEVEL - FINEST_LEVEL)
         start, height, width = self.layout[level].unbind(1)
-        boxes = boxes * torch.exp2(-2.0 - level)[:, None]
+        boxes = boxes * torch.exp2(-float(FINEST_LEVEL) - level)[:, None]
         sides = (boxes[:, 2:] - boxes[:, :2]).clamp(min=1)
         rows = _edge_taps(sample_points(boxes[:, 1], sides[:, 1], bins), height[:, None, None])
         columns = _edge_taps(sample_points(boxes[:, 0], sides[:, 0], bins), width[:, None, None])

@@ -31,12 +31,12 @@ def anchors(generator: AnchorGenerator, grids: tuple[tuple[int, int], ...], devi
 
 @torch.no_grad()
 def propose(
-    rpn: RegionProposalNetwork, pyramid: Pyramid, all_anchors: Tensor, sizes: Tensor, batched_nms: bool
+    rpn: RegionProposalNetwork, pyramid: Pyramid, all_anchors: Tensor, sizes: Tensor, count: int, batched_nms: bool
 ) -> tuple[Tensor, Tensor]:
-    """Proposals [B, P, 4], best first, and which of them [B, P] are not padding."""
+    """Up to `count` proposals [B, P, 4], best first, and which of them [B, P] are not padding."""
     conv, (weight, bias) = rpn.head.conv[0][0], _predictor(rpn)
     counts = [RATIOS * rows * columns for rows, columns in pyramid.grids]
-    length = min(rpn.pre_nms_top_n(), counts[0])
+    length = min(count, counts[0])
     tops = []
     for level, level_anchors in zip(pyramid.levels, all_anchors.split(counts)):
         output = F.conv2d(conv(level).relu_(), weight, bias).permute(0, 2, 3, 1).float()
@@ -48,7 +48,7 @@ def propose(
     boxes = box_ops.clip(box_ops.decode(deltas, chosen_anchors, rpn.box_coder.weights), sizes[:, None])
     real = box_ops.at_least(boxes, rpn.min_size)
     keep = survivors(boxes.view(-1, length, 4), real.view(-1, length), rpn.nms_thresh, batched_nms).view_as(real)
-    best = logits[..., 0].masked_fill(~keep, -torch.inf).topk(min(rpn.post_nms_top_n(), keep.shape[1])).indices
+    best = logits[..., 0].masked_fill(~keep, -torch.inf).topk(min(count, keep.shape[1])).indices
     keep = keep.gather(1, best)
     return box_ops.take(boxes, best).masked_fill(~keep[..., None], 0), keep
 

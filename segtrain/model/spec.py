@@ -1,11 +1,23 @@
 """Everything, besides its weights, that makes one trained model what it is."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from segtrain.structures import Resize, round_up
 
 STOCK_DETECTIONS = 100
+LOWEST_SCORE = 0.05  # stock torchvision's, and what AP is measured down to
+PROPOSALS_PER_DETECTION = 3
+ROOM_FOR_MISTAKES = 1.2  # detections for each object of the fullest picture
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How much one pass of inference may find in one picture."""
+
+    proposals: int
+    detections: int
+    min_score: float = LOWEST_SCORE
 
 
 @dataclass(frozen=True)
@@ -31,10 +43,11 @@ class ModelSpec:
     tile_size: int | None = None  # pictures larger than this, once resized, are tiled
     tile_overlap: int = 0
 
-    def finding(self, detections: int) -> "ModelSpec":
-        """This model with room for that many detections, and the proposals that they need."""
-        needed = 3 * detections if detections > self.max_detections else 0
-        return replace(self, max_detections=detections, test_proposals=max(self.test_proposals, needed))
+    def limits(self, detections: int | None = None, proposals: int | None = None) -> Limits:
+        """The model's own, or others. More detections than it was planned for need more proposals."""
+        detections = detections or self.max_detections
+        needed = PROPOSALS_PER_DETECTION * detections if detections > self.max_detections else 0
+        return Limits(proposals or max(self.test_proposals, needed), detections)
 
     def stock_options(self) -> dict[str, Any]:
         """Keyword arguments for torchvision's model builders."""
@@ -63,4 +76,4 @@ class ModelSpec:
 
 def detection_limit(most_objects: int) -> int:
     """COCO's 100, unless an image holds more: then room for them all, and for some mistakes."""
-    return STOCK_DETECTIONS if most_objects <= STOCK_DETECTIONS else round_up(1.2 * most_objects, 50)
+    return STOCK_DETECTIONS if most_objects <= STOCK_DETECTIONS else round_up(ROOM_FOR_MISTAKES * most_objects, 50)

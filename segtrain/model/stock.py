@@ -3,35 +3,97 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torchvision.models.detection.image_list import ImageList
+from torchvision.models.detection.roi_heads import RoIHeads
+from torchvision.models.detection.rpn import RegionProposalNetwork
 
 from segtrain.batch import Batch
 from segtrain.model.engine import Detections, Engine
 from segtrain.model.matching import on_ignored
+from segtrain.model.spec import Limits
+
+Losses = dict[str, Tensor]
+
+
+class StockRpn(RegionProposalNetwork):
+    """Stock's RPN on a model's own layers, for one batch: with a count of proposals, and regions to leave out."""
+
+    def __init__(self, rpn: RegionProposalNetwork, proposals: int, ignored: Tensor | None) -> None:
+        counts = {"training": proposals, "testing": proposals}
+        super().__init__(
+            anchor_generator=rpn.anchor_generator,
+            head=rpn.head,
+            fg_iou_thresh=rpn.proposal_matcher.high_threshold,
+            bg_iou_thresh=rpn.proposal_matcher.low_threshold,
+            batch_size_per_image=rpn.fg_bg_sampler.batch_size_per_image,
+            positive_fraction=rpn.fg_bg_sampler.positive_fraction,
+            pre_nms_top_n=counts,
+            post_nms_top_n=counts,
+            nms_thresh=rpn.nms_thresh,
+            score_thresh=rpn.score_thresh,
+        )
+        self.training, self.ignored = rpn.training, ignored
+
+    def assign_targets_to_anchors(self, anchors: list[Tensor], targets: Any) -> tuple[list[Tensor], list[Tensor]]:
+        labels, matched = super().assign_targets_to_anchors(anchors, targets)
+        _leave_out(anchors, labels, self.ignored)
+        return labels, matched
+
+
+class StockRoIHeads(RoIHeads):
+    """Stock's box and mask heads on a model's own layers, likewise."""
+
+    def __init__(self, heads: RoIHeads, limits: Limits, ignored: Tensor | None) -> None:
+        super().__init__(
+            box_roi_pool=heads.box_roi_pool,
+            box_head=heads.box_head,
+            box_predictor=heads.box_predictor,
+            fg_iou_thresh=heads.proposal_matcher.high_threshold,
+            bg_iou_thresh=heads.proposal_matcher.low_threshold,
+            batch_size_per_image=heads.fg_bg_sampler.batch_size_per_image,
+            positive_fraction=heads.fg_bg_sampler.positive_fraction,
+            bbox_reg_weights=heads.box_coder.weights,
+            score_thresh=limits.min_score,
+            nms_thresh=heads.nms_thresh,
+            detections_per_img=limits.detections,
+            mask_roi_pool=heads.mask_roi_pool,
+            mask_head=heads.mask_head,
+            mask_predictor=heads.mask_predictor,
+        )
+        self.training, self.ignored = heads.training, ignored
+
+    def assign_targets_to_proposals(self, proposals: Any, gt_boxes: Any, gt_labels: Any) -> tuple[Any, Any]:
+        matched, labels = super().assign_targets_to_proposals(proposals, gt_boxes, gt_labels)
+        _leave_out(proposals, labels, self.ignored)
+        return matched, labels
 
 
 class StockEngine(Engine):
-    def forward(self, batch: Batch, proposals: list[Tensor] | None = None) -> dict[str, Tensor]:
-        """`proposals`, if given, take the place of the RPN's."""
-        _, losses = self._run(batch, batch.stock_targets(), proposals)
+    def forward(self, batch: Batch) -> Losses:
+        rpn = StockRpn(self.model.rpn, self.spec.proposals, batch.ignored)
+        heads = StockRoIHeads(self.model.roi_heads, self.spec.limits(), batch.ignored)
+        _, losses = self.run(batch, rpn, heads, batch.stock_targets())
         return losses
 
     @torch.no_grad()
-    def detect(self, batch: Batch) -> list[Detections]:
-        found, _ = self._run(batch, None, None)
+    def detect(self, batch: Batch, limits: Limits) -> list[Detections]:
+        rpn, heads = StockRpn(self.model.rpn, limits.proposals, None), StockRoIHeads(self.model.roi_heads, limits, None)
+        found, _ = self.run(batch, rpn, heads)
         fields = [(one["boxes"], one["labels"], one["scores"], one["masks"][:, 0]) for one in found]
         return [Detections(*(tensor.cpu().numpy() for tensor in one)) for one in fields]
 
-    def _run(self, batch: Batch, targets: list | None, proposals: list[Tensor] | None) -> tuple[list, dict]:
+    def run(
+        self, batch: Batch, rpn: StockRpn, heads: StockRoIHeads, targets: Any = None, proposals: Any = None
+    ) -> tuple[list[dict[str, Tensor]], Losses]:
+        """As `GeneralizedRCNN.forward`, less its transform. `proposals`, if given, take the place of the RPN's."""
         images = ImageList(self.normalised(batch).contiguous(), [tuple(size) for size in batch.sizes.tolist()])
-        with self._float_outputs(), self._leaving_out(batch.ignored):
+        with self._float_outputs():
             features = self.model.backbone(images.tensors)
-            own_proposals, rpn_losses = self.model.rpn(images, features, targets)
-            found, losses = self.model.roi_heads(features, proposals or own_proposals, images.image_sizes, targets)
+            own_proposals, rpn_losses = rpn(images, features, targets)
+            found, losses = heads(features, proposals or own_proposals, images.image_sizes, targets)
         return found, losses | rpn_losses
 
     @contextmanager
@@ -43,29 +105,13 @@ class StockEngine(Engine):
                 stack.enter_context(layer.register_forward_hook(lambda _layer, _inputs, output: _as_float(output)))
             yield
 
-    @contextmanager
-    def _leaving_out(self, ignored: Tensor | None) -> Iterator[None]:
-        """Give negatives on crowd and void regions the label -1, which stock's samplers pass over."""
-        if ignored is None:
-            yield
-            return
 
-        def relabelling(owner: Any, method: str, labels_at: int) -> Any:
-            assign = getattr(owner, method)
-
-            def assign_and_relabel(candidates: list[Tensor], *truth: Any) -> Any:
-                result = assign(candidates, *truth)
-                for boxes, labels, regions in zip(candidates, result[labels_at], ignored):
-                    labels[(labels == 0) & on_ignored(boxes[None], regions[None])[0]] = -1
-                return result
-
-            return patch.object(owner, method, assign_and_relabel)
-
-        with (
-            relabelling(self.model.rpn, "assign_targets_to_anchors", 0),
-            relabelling(self.model.roi_heads, "assign_targets_to_proposals", 1),
-        ):
-            yield
+def _leave_out(candidates: list[Tensor], labels: list[Tensor], ignored: Tensor | None) -> None:
+    """Give negatives on crowd and void regions the label -1, which stock's samplers pass over."""
+    if ignored is None:
+        return
+    for boxes, own_labels, regions in zip(candidates, labels, ignored):
+        own_labels[(own_labels == 0) & on_ignored(boxes[None], regions[None])[0]] = -1
 
 
 def _as_float(output: Any) -> Any:

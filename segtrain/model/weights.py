@@ -5,6 +5,7 @@ import socket
 import threading
 import urllib.error
 import urllib.request
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,10 +16,11 @@ from torch import Tensor, nn
 from torchvision.models import get_model_weights
 from torchvision.models.detection import MaskRCNN
 
-from segtrain.console import log, some
-from segtrain.errors import BadFile, SegtrainError
+from segtrain.errors import BadFile, OutOfMemory, SegtrainError
+from segtrain.runtime.console import log, some
 
 IMAGENET_REPO = "timm/resnet50.tv_in1k"  # torchvision's ResNet-50, key for key
+PUBLISHED = "coco", "imagenet", "none"  # the starts that are not files
 ANSWER_SECONDS = 5
 _CLASS_LAYERS = ("roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits.")
 _OFFLINE = "Run `segtrain download` where there is a network and copy the caches over, or set model.weights=FILE."
@@ -51,7 +53,7 @@ def settle_choice(choice: str, model_name: str) -> str:
     if choice in ("auto", "imagenet"):
         imagenet_file()
         return "imagenet"
-    return choice if choice == "none" else str(Path(choice).expanduser().resolve())
+    return choice
 
 
 def published(choice: str, model_name: str) -> Start:
@@ -65,7 +67,9 @@ def published(choice: str, model_name: str) -> Start:
 
 
 def from_state_dict(source: str, weights: Any) -> Start:
-    """The start for a Mask R-CNN's state dict, or a ResNet-50's."""
+    """The start for a Mask R-CNN's state dict, or a ResNet-50's, bare or inside another trainer's checkpoint."""
+    if isinstance(weights, Mapping):
+        weights = next((weights[key] for key in ("model", "state_dict", "model_state_dict") if key in weights), weights)
     if not isinstance(weights, Mapping) or not weights or not all(isinstance(v, Tensor) for v in weights.values()):
         raise BadFile(source, "is neither a segtrain checkpoint nor a state dict. Give one of those as model.weights.")
     weights = {key.removeprefix("module."): value for key, value in weights.items()}
@@ -112,11 +116,27 @@ def read_tensors(path: str | Path) -> Any:
             from safetensors.torch import load_file
 
             return load_file(path)
+        _check_sums(path)
         return torch.load(path, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise OutOfMemory(path) from None
     except Exception:  # Both readers fail on a damaged file in many ways.
         raise BadFile(
             path, "is cut short, damaged, or holds more than tensors and plain values. Copy it again, or use another."
         ) from None
+
+
+def _check_sums(path: str | Path) -> None:
+    """torch.save writes a zip file with a CRC of each tensor, and torch.load does not look at them."""
+    with open(path, "rb") as file:
+        if file.read(4) != b"PK\x03\x04":  # torch's older format has none
+            return
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if member.CRC:  # torch can be told to leave them at 0
+                with archive.open(member) as content:
+                    while content.read(2**20):  # zipfile raises at the end of a damaged member
+                        pass
 
 
 def coco_places(model_name: str) -> tuple[str, Path]:

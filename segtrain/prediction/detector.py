@@ -1,26 +1,38 @@
 """From an 8-bit picture to its objects at the original size. Validation, evaluate and predict all come here."""
 
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
+from torchvision.ops import box_iou
 
-from segtrain import pictures
 from segtrain.batch import Batch, Sample
 from segtrain.checkpoint import Checkpoint
-from segtrain.config import AUTO, SIZE_KEYS, Config, PredictConfig
-from segtrain.devices import autocast, precision
-from segtrain.errors import SegtrainError
+from segtrain.config.options import AUTO, Options
 from segtrain.model.build import engine_for, restored_model
 from segtrain.model.engine import Detections, Engine
 from segtrain.model.mask_geometry import paste
+from segtrain.model.spec import LOWEST_SCORE, PROPOSALS_PER_DETECTION, Limits, ModelSpec
+from segtrain.pictures import decoding
 from segtrain.prediction import tiling
-from segtrain.prediction.flipping import averaged
+from segtrain.runtime.devices import autocast, precision
 from segtrain.structures import Instances
 
-LOWEST_SCORE = 0.05  # stock torchvision's, and what AP is measured down to
-MOST_IN_A_TILE = 2000
+ROOM_IN_A_TILE, MOST_IN_A_TILE = 4, 2000  # A tile may be larger than any training image, so its limit is higher.
+SAME_OBJECT_IOU = 0.5  # between a box and one from the mirror image
+
+
+@dataclass(frozen=True)
+class Inference:
+    """How a model is run."""
+
+    limits: Limits
+    dtype: torch.dtype = torch.float32
+    tile_size: int | None = None
+    flip: bool = False
+    fixed_proposals: bool = False  # by the user, so that they do not grow with a tile's limit
 
 
 class Found(NamedTuple):
@@ -29,50 +41,74 @@ class Found(NamedTuple):
 
 
 class Detector:
-    def __init__(
-        self, engine: Engine, options: PredictConfig, min_score: float = LOWEST_SCORE, limit: int | None = None
-    ) -> None:
-        """`limit` replaces the model's own limit on detections."""
-        self.engine, self.spec = engine.eval(), engine.spec.finding(limit or engine.spec.max_detections)
-        self.dtype = precision(options.amp, engine.device)
-        self.tile_size = self.spec.tile_size if options.tile_size == AUTO else options.tile_size
-        self.flip, self.min_score = options.flip, min_score
+    def __init__(self, engine: Engine, inference: Inference) -> None:
+        self.engine, self.spec, self.inference = engine.eval(), engine.spec, inference
+
+    @classmethod
+    def of(
+        cls, saved: Checkpoint, options: Options, device: torch.device, min_score: float = LOWEST_SCORE
+    ) -> "Detector":
+        """A checkpoint's model, run as it was in validation but for what `options` ask."""
+        asked = options.predict
+        inference = Inference(
+            limits=replace(limits_for(saved.spec, options), min_score=min_score),
+            dtype=precision(asked.amp, device),
+            tile_size=saved.spec.tile_size if asked.tile_size == AUTO else asked.tile_size,
+            flip=asked.flip,
+            fixed_proposals=options.model.test_proposals != AUTO,
+        )
+        return cls(
+            engine_of(saved, device, options.model.engine if "model.engine" in options.given else None), inference
+        )
 
     def __call__(self, picture: Image.Image) -> Found:
         size = picture.height, picture.width
         scaled = self.spec.resize.size(size)
         to_original = np.tile(np.divide(size, scaled)[::-1], 2)
-        tiles = tiling.tiles(scaled, self.tile_size, self.spec.tile_overlap)
-        limit = self.spec.max_detections
-        if len(tiles) > 1:  # A tile may be larger than any training image.
-            limit = min(4 * limit, MOST_IN_A_TILE)
+        far_corner = np.tile(picture.size, 2)
+        tiles = tiling.tiles(scaled, self.inference.tile_size, self.spec.tile_overlap)
+        limits = self._tile_limits() if len(tiles) > 1 else self.inference.limits
         parts, hit_limit = [], False
         for tile in tiles:
             x0, y0, x1, y1 = tile.window
-            left, top, right, bottom = np.minimum(tile.window * to_original, 2 * picture.size).tolist()
-            found = self._one_pass(
-                np.asarray(pictures.resample(picture, (y1 - y0, x1 - x0), (left, top, right, bottom))), limit
-            )
-            hit_limit |= len(found) >= limit
+            left, top, right, bottom = np.minimum(tile.window * to_original, far_corner).tolist()
+            pixels = decoding.resample(picture, (y1 - y0, x1 - x0), (left, top, right, bottom))
+            found = self._one_pass(np.asarray(pixels), limits)
+            hit_limit |= len(found) >= limits.detections
             parts.append(tiling.claimed(found, tile))
         found = tiling.joined(parts)
-        boxes = np.minimum(found.boxes * to_original, 2 * picture.size).astype(np.float32)
+        boxes = np.minimum(found.boxes * to_original, far_corner).astype(np.float32)
         masks = [paste(grid, box, size, self.spec.mask_geometry) for grid, box in zip(found.grids, boxes)]
         return Found(Instances(boxes, found.labels, masks, np.zeros(len(found), bool), found.scores), hit_limit)
 
-    def _one_pass(self, image: np.ndarray, limit: int) -> Detections:
-        model, proposals = self.engine.model, self.spec.finding(limit).test_proposals
-        model.rpn._pre_nms_top_n["testing"] = model.rpn._post_nms_top_n["testing"] = proposals
-        model.roi_heads.detections_per_img = limit
-        model.roi_heads.score_thresh = min(self.min_score, LOWEST_SCORE) if self.flip else self.min_score
-        views = [image, image[:, ::-1]] if self.flip else [image]
-        with autocast(self.engine.device, self.dtype):
-            found, *mirrored = self.engine.detect(
-                Batch.of([Sample.unlabelled(view) for view in views]).to(self.engine.device)
-            )
+    def _tile_limits(self) -> Limits:
+        limits = self.inference.limits
+        detections = min(ROOM_IN_A_TILE * limits.detections, MOST_IN_A_TILE)
+        if self.inference.fixed_proposals or detections <= limits.detections:
+            return replace(limits, detections=detections)
+        proposals = max(limits.proposals, PROPOSALS_PER_DETECTION * detections)
+        return replace(limits, detections=detections, proposals=proposals)
+
+    def _one_pass(self, image: np.ndarray, limits: Limits) -> Detections:
+        views, view_limits = [image], limits
+        if self.inference.flip:  # A weak score in one view may still average to a good one.
+            views, view_limits = [image, image[:, ::-1]], replace(limits, min_score=min(limits.min_score, LOWEST_SCORE))
+        batch = Batch.of([Sample.unlabelled(view) for view in views]).to(self.engine.device)
+        with autocast(self.engine.device, self.inference.dtype):
+            found, *mirrored = self.engine.detect(batch, view_limits)
         if mirrored:
-            found = averaged(found, mirrored[0], image.shape[1])
-        return found[found.scores > self.min_score][:limit]
+            found = averaged_with_mirror(found, mirrored[0], image.shape[1])
+        return found[found.scores > limits.min_score][: limits.detections]
+
+
+def limits_for(spec: ModelSpec, options: Options) -> Limits:
+    detections, proposals = options.model.max_detections, options.model.test_proposals
+    return spec.limits(None if detections == AUTO else detections, None if proposals == AUTO else proposals)
+
+
+def threshold_for(saved: Checkpoint, options: Options) -> float:
+    asked = options.predict.score_threshold
+    return saved.score_threshold if asked == AUTO else asked
 
 
 def engine_of(checkpoint: Checkpoint, device: torch.device, engine: str | None = None) -> Engine:
@@ -81,10 +117,28 @@ def engine_of(checkpoint: Checkpoint, device: torch.device, engine: str | None =
     return engine_for(engine or checkpoint.config["model.engine"], model, checkpoint.spec, device)
 
 
-def require_trained_size(config: Config) -> None:
-    """A setting that would be ignored is refused."""
-    for key in SIZE_KEYS:
-        if config.flat()[key] != AUTO:
-            raise SegtrainError(
-                f"{key} is for training: a checkpoint resizes pictures as it was trained to. Leave it out."
-            )
+def averaged_with_mirror(found: Detections, mirrored: Detections, width: int) -> Detections:
+    """Pairs that fit each other best are averaged. An object seen in one view only keeps half its score."""
+    boxes = mirrored.boxes[:, [2, 1, 0, 3]]
+    boxes[:, ::2] = width - boxes[:, ::2]
+    other = Detections(boxes, mirrored.labels, mirrored.scores, mirrored.grids[..., ::-1])
+    overlap = box_iou(torch.from_numpy(found.boxes), torch.from_numpy(boxes)).numpy()
+    overlap *= found.labels[:, None] == other.labels
+    overlap = np.pad(overlap, ((0, 1), (0, 1)))  # so that argmax has something to choose from
+    partner = overlap.argmax(1)
+    is_mutual = overlap.argmax(0)[partner] == np.arange(len(overlap))
+    paired = np.flatnonzero(is_mutual & (overlap.max(1) > SAME_OBJECT_IOU))
+
+    first, second = found[paired], other[partner[paired]]
+    parts = [
+        Detections(
+            boxes=(first.boxes + second.boxes) / 2,
+            labels=first.labels,
+            scores=(first.scores + second.scores) / 2,
+            grids=(first.grids + second.grids) / 2,
+        )
+    ]
+    for view, taken in ((found, paired), (other, partner[paired])):
+        alone = view[np.delete(np.arange(len(view)), taken)]
+        parts.append(replace(alone, scores=alone.scores / 2))
+    return Detections.joined(parts)

@@ -1,26 +1,53 @@
 """Prediction from Python."""
 
+import io
 import os
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, overload
 
 import numpy as np
 import torch
 from PIL import Image
 
-from segtrain import pictures
 from segtrain.checkpoint import Checkpoint
-from segtrain.config import AUTO, configure
-from segtrain.console import log
-from segtrain.devices import choose_device
+from segtrain.config.options import configure
+from segtrain.config.scopes import require_in_scope
 from segtrain.errors import SegtrainError
-from segtrain.prediction.detector import Detector, engine_of
+from segtrain.pictures import decoding, drawing
+from segtrain.prediction.detector import Detector, threshold_for
+from segtrain.runtime.console import log
+from segtrain.runtime.devices import choose_device
 from segtrain.structures import Instances
 
 Picture = str | os.PathLike | Image.Image | np.ndarray | torch.Tensor
 
 
+@dataclass(frozen=True, repr=False)
+class Prediction(Instances):
+    """The objects found in one picture, best first. Label n is `class_names[n - 1]`."""
+
+    class_names: list[str]
+    picture: Callable[[], Image.Image] = field(compare=False)  # A file is read again, so that results stay small.
+
+    def draw(self) -> Image.Image:
+        """The objects on their picture, at its own size."""
+        return drawing.overlay(self.picture(), self, self.class_names, scores=True)
+
+    def __repr__(self) -> str:
+        counts = np.bincount(self.labels, minlength=len(self.class_names) + 1)[1:].tolist()
+        return f"Prediction({ {name: count for name, count in zip(self.class_names, counts) if count} })"
+
+    def _repr_jpeg_(self) -> bytes:
+        """What a notebook shows."""
+        encoded = io.BytesIO()
+        drawing.for_viewing(self.picture(), self, self.class_names).save(encoded, "JPEG", quality=90)
+        return encoded.getvalue()
+
+
 class Predictor:
-    """Finds objects in a picture of any size, with the preprocessing of training.
+    """Finds objects in pictures of any size, with the preprocessing of training.
 
     `options` are the `predict.*` settings, such as `score_threshold=0.3`.
     """
@@ -28,51 +55,60 @@ class Predictor:
     def __init__(
         self,
         checkpoint: str | os.PathLike,
-        device: str | torch.device = AUTO,
+        device: str | torch.device = "auto",
         engine: str | None = None,
         max_detections: int | None = None,
         **options: Any,
     ) -> None:
-        settings = {f"predict.{key}": value for key, value in options.items()}
-        config = configure(
-            settings | {"model.engine": engine or "fast", "model.max_detections": max_detections or AUTO}
-        ).predict
+        model = {"model.engine": engine, "model.max_detections": max_detections}
+        settings = {key: value for key, value in model.items() if value is not None}
+        checked = configure(settings | {f"predict.{key}": value for key, value in options.items()})
+        require_in_scope("predict", checked, checked.given)
         saved = Checkpoint.load(checkpoint)
-        self.class_names, self.category_ids = saved.spec.class_names, saved.data["category_ids"]
-        self.score_threshold = saved.score_threshold if config.score_threshold == AUTO else config.score_threshold
-        self.detector = Detector(
-            engine_of(saved, choose_device(str(device)), engine), config, self.score_threshold, max_detections
-        )
+        self.class_names, self.score_threshold = saved.spec.class_names, threshold_for(saved, checked)
+        with torch.random.fork_rng([]):
+            self.detector = Detector.of(saved, checked, choose_device(str(device)), self.score_threshold)
 
-    def __call__(self, image: Picture) -> Instances:
-        """The objects in a path, a PIL image, an array [H, W] or [H, W, C], or a tensor [C, H, W]; best first."""
-        found = self.detector(self.prepared(image))
-        if found.hit_limit:
-            log.warning("The limit on detections was reached, so this picture may hold more objects than were found.")
-        return found.instances
+    @overload
+    def __call__(self, image: Picture) -> Prediction: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, image: Sequence[Picture]) -> list[Prediction]: ...
+    def __call__(self, image: Picture | Sequence[Picture]) -> Prediction | list[Prediction]:
+        """For a path, a PIL image, an array [H, W] or [H, W, C], or a tensor [C, H, W]. A list gives a list."""
+        if isinstance(image, list | tuple):
+            return [self._predict(one) for one in image]
+        return self._predict(image)
 
-    def prepared(self, image: Picture) -> Image.Image:
-        """`image` as the model sees it: upright, 8-bit RGB."""
+    def _predict(self, image: Any) -> Prediction:
         intensity = self.detector.spec.intensity
+        picture: Callable[[], Image.Image]
         if isinstance(image, str | os.PathLike):
-            return pictures.read(os.fspath(image), intensity)
-        if isinstance(image, Image.Image):
-            return pictures.to_rgb(pictures.from_pillow(image).values, intensity)
-        if not isinstance(image, torch.Tensor | np.ndarray):
-            raise SegtrainError(f"A {type(image).__name__} is not a picture. Give a path, PIL image, array or tensor.")
-        is_tensor = isinstance(image, torch.Tensor)
-        if isinstance(image, torch.Tensor):
-            image = (image.float() if image.is_floating_point() else image).numpy(force=True)
-        values = np.asarray(image)
-        if values.ndim == 3 and values.shape[0] <= 4 and (is_tensor or values.shape[2] > 4):
-            values = np.moveaxis(values, 0, -1)
-        if values.ndim not in (2, 3) or not values.size or values.shape[2:] > (4,):
-            raise SegtrainError(
-                f"An array of shape {image.shape} is not one picture. Give [H, W], [H, W, C] or [C, H, W]."
-            )
-        in_unit = values.dtype.kind == "f" and np.nanmin(values) >= 0 and np.nanmax(values) <= 1
-        if in_unit and (is_tensor or not intensity or intensity[1] > 2):  # ready, as torchvision holds pictures
-            intensity = 0, 1
-        elif not intensity and values.min() >= 0 and values.max() <= 255 and values.dtype not in (np.uint16, bool):
-            intensity = 0, 255  # 8-bit values in a wider type
-        return pictures.to_rgb(values, intensity)
+            picture = partial(decoding.read, os.path.abspath(os.path.expanduser(image)), intensity)
+        else:
+            picture = _from_memory(image, intensity).copy
+        found, hit_limit = self.detector(picture())
+        if hit_limit:
+            log.warning("The limit on detections was reached, so this picture may hold more objects than were found.")
+        return Prediction(**vars(found), class_names=self.class_names, picture=picture)
+
+
+def _from_memory(image: Any, intensity: decoding.Range | None) -> Image.Image:
+    """`image` as the model sees it: upright, 8-bit RGB."""
+    if isinstance(image, Image.Image):
+        return decoding.to_rgb(decoding.from_pillow(image).values, intensity)
+    if not isinstance(image, torch.Tensor | np.ndarray):
+        raise SegtrainError(f"A {type(image).__name__} is not a picture. Give a path, PIL image, array or tensor.")
+    is_tensor = isinstance(image, torch.Tensor)
+    if isinstance(image, torch.Tensor):
+        image = (image.float() if image.is_floating_point() else image).numpy(force=True)
+    values = np.asarray(image)
+    if values.ndim == 3 and values.shape[0] <= 4 and (is_tensor or values.shape[2] > 4):
+        values = np.moveaxis(values, 0, -1)
+    if values.ndim not in (2, 3) or not values.size or values.shape[2:] > (4,):
+        raise SegtrainError(f"An array of shape {image.shape} is not one picture. Give [H, W], [H, W, C] or [C, H, W].")
+    in_unit = values.dtype.kind == "f" and np.nanmin(values) >= 0 and np.nanmax(values) <= 1
+    if in_unit and (is_tensor or not intensity or intensity[1] > 2):  # ready, as torchvision holds pictures
+        intensity = 0, 1
+    elif not intensity and values.min() >= 0 and values.max() <= 255 and values.dtype not in (np.uint16, bool):
+        intensity = 0, 255  # 8-bit values in a wider type
+    return decoding.to_rgb(values, intensity)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from segtrain import draw
+from segtrain.pictures import drawing
 
 _STYLE = {
     "svg.fonttype": "none",  # The browser draws the text, in any script.
@@ -90,7 +90,7 @@ def _chart(plot: Callable[[Any], None], x_label: str, y_label: str) -> str:
 
 def _ink(number: int) -> tuple[float, ...]:
     """A class's overlay colour, darkened for a white page."""
-    return tuple(0.8 * value / 255 for value in draw.colour(number))
+    return tuple(0.8 * value / 255 for value in drawing.colour(number))
 
 
 def _uri(kind: str, content: bytes) -> str:

@@ -5,20 +5,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from segtrain import draw
 from segtrain.data.dataset import DataSet
 from segtrain.data.profile import Profile
+from segtrain.pictures import drawing
 from segtrain.report import charts
 from segtrain.report.page import render
 
-GALLERY = 12
+GALLERY, PICTURE_SIDE = 12, 384
 MOST_LISTED = 1000
 
 
-def dataset_page(
-    data: DataSet, profile: Profile, facts: dict[str, Any], augmented: list[tuple[str, Image.Image]]
-) -> str:
-    images, histograms = data.all, {}
+def dataset_page(data: DataSet, facts: dict[str, Any], augmented: list[tuple[str, Image.Image]]) -> str:
+    images, profile, histograms = data.all, Profile.of(data.all), {}
     if len(profile.labels):
         histograms = {
             "Image size": charts.histogram(profile.image_sizes.max(1), "longer side, px", "images", log=True),
@@ -32,7 +30,7 @@ def dataset_page(
     gallery = [
         (
             f"{images.name(i)}: {profile.counts[i]} objects",
-            draw.overlay(images.picture(i), images.truth(i), images.class_names, 384),
+            drawing.overlay(images.picture(i), images.truth(i), images.class_names, PICTURE_SIDE),
         )
         for i in np.argsort(profile.counts, kind="stable")[spread].tolist()
     ]

@@ -5,8 +5,8 @@ from typing import Any
 
 import jinja2
 
-from segtrain import draw
-from segtrain.console import score
+from segtrain.pictures import drawing
+from segtrain.runtime.console import figure
 
 
 def render(template: str, **values: Any) -> str:
@@ -17,5 +17,5 @@ def render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"score": score, "colour": lambda label: "#{:02x}{:02x}{:02x}".format(*draw.colour(label))}
+    templates.filters |= {"score": figure, "colour": lambda label: "#{:02x}{:02x}{:02x}".format(*drawing.colour(label))}
     return templates.get_template(template).render(**values)

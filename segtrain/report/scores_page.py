@@ -1,14 +1,18 @@
 """The page that `train` and `evaluate` write."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from segtrain import draw, rle
+from segtrain import rle
+from segtrain.checkpoint import Progress
 from segtrain.data.dataset import Images
+from segtrain.evaluation.evaluator import Evaluation
 from segtrain.evaluation.mistakes import Mistakes
 from segtrain.evaluation.scoring import Scored
+from segtrain.pictures import drawing
 from segtrain.report import charts
 from segtrain.report.page import render
 from segtrain.structures import Instances, scaled
@@ -39,7 +43,7 @@ def scores_page(
     scored: Scored,
     mistakes: Mistakes | None,
     images: Images | None,
-    progress: dict[str, Any] | None,
+    progress: Progress | None,
 ) -> str:
     names = [category["name"] for category in scored.truth["categories"]]
     real = [entry["category_id"] - 1 for entry in scored.truth["annotations"] if not entry["iscrowd"]]
@@ -77,6 +81,13 @@ def scores_page(
     )
 
 
+def sample_overlays(found: Evaluation) -> list[Image.Image]:
+    """Truth beside prediction, for the same few images each time."""
+    assert found.images
+    chosen = np.unique(np.linspace(0, len(found.images) - 1, PICTURES).astype(int)).tolist()
+    return [drawing.side_by_side(*truth_and_prediction(found.scored, found.images, i, found.threshold)) for i in chosen]
+
+
 def truth_and_prediction(scored: Scored, images: Images, i: int, threshold: float) -> tuple[Image.Image, Image.Image]:
     """Two overlays of image `i`."""
     number, size = sorted(images.ids).index(images.ids[i]) + 1, images.size(i)
@@ -89,7 +100,7 @@ def truth_and_prediction(scored: Scored, images: Images, i: int, threshold: floa
         found = Instances.from_masks(
             masks, [entry["category_id"] for entry in own], [entry.get("iscrowd", 0) for entry in own]
         )
-        return draw.overlay(picture, found, names)
+        return drawing.overlay(picture, found, names)
 
     return drawn(scored.truth["annotations"]), drawn(scored.results)
 
@@ -108,18 +119,18 @@ def _galleries(scored: Scored, mistakes: Mistakes, images: Images) -> dict[str, 
     return {title: list(map(shown, numbers)) for title, numbers in chosen.items() if numbers}
 
 
-def _training_charts(progress: dict[str, Any]) -> dict[str, str]:
-    def curves(points: list[dict[str, float]], keys: list[str]) -> dict[str, charts.Curve]:
+def _training_charts(progress: Progress) -> dict[str, str]:
+    def curves(points: Sequence[Mapping[str, Any]], keys: list[str]) -> dict[str, charts.Curve]:
         return {
             key.replace("_", " "): ([point["step"] for point in points], [point[key] for point in points])
             for key in keys
         }
 
     found = {}
-    if losses := progress["losses"]:
+    if losses := progress.losses:
         found["Training losses"] = charts.lines(
             curves(losses, [key for key in losses[0] if key != "step"]), "step", "loss"
         )
-    if len(progress["scores"]) > 1:
-        found["Validation AP"] = charts.lines(curves(progress["scores"], ["mask_AP", "box_AP"]), "step", "AP")
+    if len(progress.scores) > 1:
+        found["Validation AP"] = charts.lines(curves(progress.scores, ["mask_AP", "box_AP"]), "step", "AP")
     return found

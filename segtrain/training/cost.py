@@ -1,16 +1,26 @@
 """Rough costs of the model and speeds of machines: enough to size a run, and never timed, so that plans repeat."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from segtrain.devices import cores_per_process
+from segtrain.config.options import Options
+from segtrain.config.run_config import Precision
+from segtrain.runtime import devices
 
 # GFLOP of a forward pass, counted from the layers' shapes.
 DENSE_PER_MEGAPIXEL = 375.0  # backbone, pyramid and RPN
 BOX_ROI, MASK_ROI = 0.028, 1.03
+# A training step, in forward passes. The backward pass costs two, but skips the RPN and the frozen stages.
+DENSE_PASSES, HEAD_PASSES = 2.3, 3
 STEP_OVERHEAD = 25.0  # the optimiser and all else that does not grow with the batch, as its worth in GFLOP
 STOCK_ENGINE, V2_MODEL = 2, 2.5  # times the cost
+
+# Sustained GFLOP/s: of a GPU's multiprocessor, and of a CPU's core.
+GPU_FLOAT32, GPU_HALF = 100, 400
+CPU_AVX2, CPU_AVX512, CPU_AVX512_HALF = 65, 160, 320
+CORE_SCALING = 0.85  # n cores do the work of n to this power
 
 
 @dataclass(frozen=True)
@@ -19,15 +29,28 @@ class Hardware:
     ranks: int
     gflops: float  # sustained in training, by all ranks together
     inference_gflops: float
+    cores: int = 1  # for each rank
+    precision: Precision = "float32"
+    inference_precision: Precision = "float32"
 
     @classmethod
-    def of(cls, device: torch.device, ranks: int, dtype: torch.dtype, inference_dtype: torch.dtype) -> "Hardware":
-        return cls(device.type == "cuda", ranks, *(ranks * _speed(device, kind) for kind in (dtype, inference_dtype)))
+    def of(cls, device: torch.device, ranks: int, options: Options) -> "Hardware":
+        training = devices.precision(options.train.amp, device, auto_on_cpu=options.recipe == "auto")
+        inference = devices.precision(options.predict.amp, device)
+        return cls(
+            gpu=device.type == "cuda",
+            ranks=ranks,
+            gflops=ranks * _speed(device, training),
+            inference_gflops=ranks * _speed(device, inference),
+            cores=devices.cores_per_process(),
+            precision=_name(training),
+            inference_precision=_name(inference),
+        )
 
 
 def training_gflop(pixels: float, box_rois: float, mask_rois: float) -> float:
-    """Of one image. The backward pass costs twice the forward, and skips the RPN and the frozen stages."""
-    return 2.3 * DENSE_PER_MEGAPIXEL * pixels / 1e6 + 3 * (BOX_ROI * box_rois + MASK_ROI * mask_rois)
+    """Of one image."""
+    return DENSE_PASSES * DENSE_PER_MEGAPIXEL * pixels / 1e6 + HEAD_PASSES * (BOX_ROI * box_rois + MASK_ROI * mask_rois)
 
 
 def inference_gflop(pixels: float, proposals: float, detections: float) -> float:
@@ -37,6 +60,12 @@ def inference_gflop(pixels: float, proposals: float, detections: float) -> float
 def _speed(device: torch.device, dtype: torch.dtype) -> float:
     half = dtype != torch.float32
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).multi_processor_count * (400 if half else 100)
-    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return cores_per_process() ** 0.85 * (65 if not wide else 320 if half else 160)
+        return torch.cuda.get_device_properties(device).multi_processor_count * (GPU_HALF if half else GPU_FLOAT32)
+    each = CPU_AVX2
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        each = CPU_AVX512_HALF if half else CPU_AVX512
+    return devices.cores_per_process() ** CORE_SCALING * each
+
+
+def _name(dtype: torch.dtype) -> Any:
+    return str(dtype).removeprefix("torch.")

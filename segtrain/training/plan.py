@@ -1,270 +1,459 @@
-"""The settings left on "auto", as a pure function of the data's profile and the length of the run.
+"""From the user's options and the data's profile to what will run. It is a pure function, and gives its reasons.
 
-docs/training.md gives the evidence for each rule.
+Most rules slide with one *effort*, from 0 (a few minutes on a small CPU) to 1 (near stock's settings). A pair of
+constants gives a value at those two ends. docs/training.md explains each rule.
 """
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from segtrain.config import AUTO, SIZE_KEYS, Config
+from segtrain.config.options import AUTO, Auto, DataOptions, OptimiserName, Options
+from segtrain.config.run_config import (
+    AugmentConfig,
+    Length,
+    LoopConfig,
+    MachineConfig,
+    ModelConfig,
+    OptimiserConfig,
+    RunConfig,
+    ValidationConfig,
+)
 from segtrain.data.profile import Profile
-from segtrain.model.spec import ModelSpec, detection_limit
+from segtrain.model.spec import PROPOSALS_PER_DETECTION, ModelSpec, detection_limit
 from segtrain.structures import Resize, round_up
 from segtrain.training import cost
 from segtrain.training.cost import Hardware
 
-# Effort runs from 0, a few minutes on a small CPU, to 1, where the settings are near stock's. It is the highest at
-# which the run still sees this many samples.
-SAMPLES_BY_EFFORT = 1_500, 100_000
+STOCK = ModelSpec([])
+EFFORTS = np.linspace(1, 0, 21).tolist()
+SAMPLES = 1_500, 100_000  # The effort is the highest at which the run still sees this many.
+LEAST_GPU_EFFORT = 0.5  # A GPU idles on smaller work.
+OBJECTS_SKETCHED = 20_000  # enough for quantiles, and quick to plan from many times
+
+# Scale and crops, in pixels once resized.
+MEDIAN_OBJECT, SMALL_OBJECT = (29, 56), (8, 16)  # the second is the tenth percentile
+SMALL_REACH = 0.4  # Objects are small if nearly all span less than this share of their picture.
+NEARLY_ALL = 0.97
+STEADY_SIZE = 1.15  # A fixed scale is used unless objects vary this much more in pixels than in share of the frame.
+MOST_SCALE, MOST_ENLARGEMENT = (2, 3), (1, 2)  # at a fixed scale; at a fixed size
+NEAR_ONE = 0.8, 1.2  # A scale in between is not worth the resampling.
+LEAST_SCALED_SIDE, LEAST_SIDE, MOST_WHOLE_SIDE = (192, 640), (224, 800), (256, 1333)
+CROP, CROP_PER_OBJECT, MOST_CROP = (160, 640), 1.6, 1024
+SMALLEST_TILE, OVERLAP_PER_OBJECT, OVERLAP_MARGIN = 1024, 1.25, 32
+
+# Anchors.
+FIRST_ANCHOR, ANCHOR_SPAN, MOST_ANCHOR = (8, 32), 16, 1024  # limits of the first; the last over the first, at least
+STOCK_RATIOS_FIT, RATIO_LIMITS, LEAST_RATIO_STEP = (0.4, 2.5), (0.125, 8), 1.5
+
+# Counts, for each image.
+PROPOSALS, MOST_PROPOSALS, PIXELS_PER_TEST_PROPOSAL = (500, 2000), 4000, 256
+BOX_ROIS, MASK_ROIS, MASK_ROIS_PER_OBJECT = (128, 512), (4, 64), 10
+CPU_BATCH, GPU_BATCH, LEAST_STEPS_PER_PASS = (2, 8), 8, 4
+
+# Length: 150 passes over a hundred views, and 25 over a hundred thousand.
+PASSES, AT_VIEWS, PASSES_EXPONENT, LEAST_SAMPLES = 150, 100, 0.26, 3000
 DEFAULT_CPU_MINUTES = 30
-_STOCK = ModelSpec([])
+
+# The optimiser. AdamW's rate is for a batch of 2 and 400 steps.
+RATE_FOR_NEW_HEADS, RATE_FOR_TRAINED_HEADS, RATE_STEPS = 6e-4, 2e-4, 400
+BATCH_EXPONENT, MOST_BATCH_GAIN, STEPS_EXPONENT = 0.3, 16, 0.25
+SGD_RATE_PER_IMAGE, SGD_DECAY, ADAMW_DECAY = 0.0025, 0.0005, 0.05
+BACKBONE_RATE = 0.3
+WARMUP_PARTS, USUAL_WARMUP, MOST_WARMUP = 20, 15, 500
+EMA_PARTS, LEAST_EMA_STEPS = 25, 500  # The average spans one part in that many of the run.
+
+# Regularisation grows from its first value at FEW_PASSES over the data to its second at MANY_PASSES.
+FEW_PASSES, MANY_PASSES = 4, 100
+LEAST_JITTER, MOST_JITTER_AT_A_SCALE, MOST_JITTER = 0.1, 0.4, 0.7
+MOST_COLOUR, REPEAT_THRESHOLD, REPEAT_THRESHOLD_GAIN = 0.3, 0.1, 0.2
+
+MOST_VALIDATIONS, LEAST_STEPS_BETWEEN, VALIDATIONS_PER_PATIENCE = 20, 100, 4
+LEAST_SECONDS_PER_IMAGE, SCORING_SECONDS = 0.03, 2
+MOST_WORKERS, CORES_PER_CPU_WORKER = 12, 8
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: RunConfig
+    reasons: dict[str, str]  # by dotted key
+    seconds: float  # expected
+
+    def rows(self) -> list[tuple[str, str, str]]:
+        """Each setting, its value as it would be typed, and the reason."""
+        settings = self.config.as_settings()
+        typed = {key: "null" if value is None else str(value).replace(" ", "") for key, value in settings.items()}
+        return [(key, typed[key], reason) for key, reason in self.reasons.items()]
 
 
 @dataclass
-class Plan:
-    values: dict[str, Any]
+class Choices:
     reasons: dict[str, str] = field(default_factory=dict)
-    steps: float = 0  # expected
-    seconds: float = 0
 
-    def __getitem__(self, key: str) -> Any:
-        return self.values[key]
-
-    def choose(self, key: str, value: Any, reason: str) -> None:
-        """Fill in a setting, unless the user has."""
-        if self.values[key] == AUTO:
-            self.values[key], self.reasons[key] = value, reason
+    def choose(self, key: str, asked: Value | Auto, planned: Value, reason: str) -> Value:
+        """The planned value, unless the user has given one."""
+        if asked == AUTO:
+            self.reasons[key] = reason
+            return planned
         self.reasons.setdefault(key, "as given")
-
-    def rows(self) -> list[tuple[str, str, str]]:
-        return [
-            (key, str(self[key]).replace("None", "null").replace(" ", ""), why) for key, why in self.reasons.items()
-        ]
+        return asked  # type: ignore[return-value]
 
 
-def make_plan(config: Config, profile: Profile, val: Profile, hardware: Hardware, trained_heads: bool) -> Plan:
-    """`trained_heads` says that the start is a whole detector, and not a backbone alone."""
-    sketch = profile.thinned(20_000)  # enough for quantiles, and quick to plan from many times
-    for effort in np.linspace(1, 0, 21).tolist():
-        plan = Plan(config.flat())
-        if config.recipe == "torchvision":
-            _stock_recipe(plan, hardware)
-        _plan_scale(plan, sketch, effort)
-        _plan_anchors(plan, sketch)
-        _plan_counts(plan, profile, val, effort, hardware)
-        _plan_length(plan, profile, hardware)
-        samples = plan.steps * plan["train.batch_size"]
-        # A GPU idles on small work, so it never goes below half effort.
-        if samples >= _between(*SAMPLES_BY_EFFORT, effort) or (hardware.gpu and effort <= 0.5):
+class View(NamedTuple):
+    """How the network sees the pictures."""
+
+    resize: Resize
+    crop: int | None
+
+    def pixels(self, profile: Profile) -> tuple[np.ndarray, np.ndarray]:
+        """[I] each: the pixels of each resized image, and of one training sample of it."""
+        sizes = profile.image_sizes * profile.factors(self.resize)[:, None]
+        return sizes.prod(1), np.minimum(sizes, self.crop or math.inf).prod(1)
+
+
+class Work(NamedTuple):
+    """All that follows from the effort."""
+
+    choices: Choices
+    view: View
+    model: ModelConfig
+    batch_size: int
+    length: Length
+    steps: float  # expected
+    seconds: float
+
+
+def plan(options: Options, train: Profile, val: Profile, hardware: Hardware, trained_heads: bool) -> Plan:
+    """`trained_heads` says that the first weights are a whole detector's, and not a backbone's alone."""
+    by_recipe = _stock_recipe(options, hardware) if options.recipe == "torchvision" else {}
+    options = options.updated(by_recipe)
+    sketch = train.thinned(OBJECTS_SKETCHED)
+    for effort in EFFORTS:
+        work = _work(options, train, sketch, val, hardware, effort)
+        sees_enough = work.steps * work.batch_size >= _at(effort, SAMPLES)
+        if sees_enough or (hardware.gpu and effort <= LEAST_GPU_EFFORT):
             break
-    _plan_optimiser(plan, trained_heads)
-    _plan_regularisation(plan, profile)
-    _plan_validation(plan, val, hardware)
-    return plan
+
+    optimiser = _optimiser(options, work, trained_heads)
+    augment, repeat_threshold = _regularisation(options, work, train)
+    asked = options.train
+    config = RunConfig(
+        seed=options.seed,
+        resize=work.view.resize,
+        augment=augment,
+        model=work.model,
+        quiet_predictors=options.recipe == "auto",
+        length=work.length,
+        optimiser=optimiser,
+        loop=LoopConfig(
+            batch_size=work.batch_size,
+            accumulate=asked.accumulate,
+            repeat_threshold=repeat_threshold,
+            validations=_validations(options, work, val, hardware),
+            val_time_share=asked.val_time_share,
+            patience=asked.patience,
+            save_every_seconds=asked.save_every_seconds,
+            log_every_steps=asked.log_every_steps,
+        ),
+        validation=_validation(options, work.view, train),
+        machine=MachineConfig(hardware.precision, hardware.inference_precision, _workers(options, hardware)),
+    )
+    reasons = work.choices.reasons | dict.fromkeys(by_recipe, "recipe=torchvision")
+    return Plan(config, reasons, work.seconds)
 
 
-def _stock_recipe(plan: Plan, hardware: Hardware) -> None:
-    stock = {
+def _stock_recipe(options: Options, hardware: Hardware) -> dict[str, object]:
+    """Stock's values, for the settings that the user has left on auto."""
+    stock: dict[str, object] = {
         "augment.crop": None,
         "augment.scale_jitter": 0.0,
         "augment.colour": 0.0,
-        "model.anchor_sizes": list(_STOCK.anchor_sizes),
-        "model.anchor_ratios": list(_STOCK.anchor_ratios),
-        **{f"model.{key}": getattr(_STOCK, key) for key in ("proposals", "box_rois", "positive_fraction", "mask_rois")},
+        "model.anchor_sizes": STOCK.anchor_sizes,
+        "model.anchor_ratios": STOCK.anchor_ratios,
+        "model.proposals": STOCK.proposals,
+        "model.box_rois": STOCK.box_rois,
+        "model.positive_fraction": STOCK.positive_fraction,
+        "model.mask_rois": STOCK.mask_rois,
         "train.batch_size": 2 * hardware.ranks,
         "train.optimizer": "sgd",
         "train.backbone_lr_factor": 1.0,
         "train.average": 0.0,
         "train.repeat_threshold": 0.0,
     }
-    if not _sized_by_user(plan):
-        stock = {"data.image_size": _STOCK.resize.long_side, "data.short_side": _STOCK.resize.short_side} | stock
-    for key, value in stock.items():
-        plan.choose(key, value, "recipe=torchvision")
+    if not _sized_by_user(options.data):
+        stock |= {"data.image_size": STOCK.resize.long_side, "data.short_side": STOCK.resize.short_side}
+    asked = options.flat()
+    return {key: value for key, value in stock.items() if asked[key] == AUTO}
 
 
-def _plan_scale(plan: Plan, profile: Profile, effort: float) -> None:
-    long_sides, sides = profile.image_sizes.max(1), profile.object_sides
-    shares = sides / long_sides[profile.owners]
-    reach = float(np.quantile(profile.object_sizes.max(1) / long_sides[profile.owners], 0.97))
-    usual, small = _between(29, 56, effort), _between(8, 16, effort)
-    objects_are_small = reach < 0.4
+def _work(options: Options, train: Profile, sketch: Profile, val: Profile, hardware: Hardware, effort: float) -> Work:
+    choices = Choices()
+    view = _view(options, choices, sketch, effort)
+    model = _model(options, choices, view, train, sketch, val, effort)
 
-    def zoom(sizes: np.ndarray) -> float:
-        return float(max(usual / np.median(sizes), small / np.quantile(sizes, 0.1)))
+    whole, seen = view.pixels(train)
+    views = float((whole / seen).sum())
+    each = GPU_BATCH if hardware.gpu else round(_at(effort, CPU_BATCH))
+    each = min(each, max(2, int(views) // LEAST_STEPS_PER_PASS))
+    why = "fills a GPU" if hardware.gpu else "on a CPU, more steps beat larger ones"
+    batch_size = choices.choose("train.batch_size", options.train.batch_size, each * hardware.ranks, why)
 
-    if not _sized_by_user(plan):
-        native = float(np.median(long_sides))
-        # Microscopes keep objects' size in pixels across images; cameras keep their share of the frame.
-        if objects_are_small and np.log(sides).std() <= 1.15 * np.log(shares).std():
-            scale = min(zoom(sides), _between(2, 3, effort))
-            scale = max(scale, min(1, _between(192, 640, effort) / native))
-            scale = 1.0 if 0.8 < scale < 1.2 else float(f"{scale:.2g}")
-            why = f"objects are small, {np.median(sides):.0f} px at the median, whatever the image's size"
-            plan.choose("data.scale", scale, why)
-        else:
-            affordable = math.inf if objects_are_small else _between(256, 1333, effort)  # crops bound their own cost
-            side = min(max(zoom(shares), _between(224, 800, effort)), _between(1, 2, effort) * native, affordable)
-            side = max(round(side / 32) * 32, 64)
-            why = f"makes the median object {np.median(shares) * side:.0f} px; longer runs get more"
-            plan.choose("data.image_size", side, why)
-        if objects_are_small:
-            largest = np.quantile(profile.object_sizes.max(1) * _factors(plan, profile)[profile.owners], 0.97)
-            crop = round_up(max(_between(160, 640, effort), min(1.6 * largest, 1024)), 32)
-            plan.choose("augment.crop", crop, f"objects span up to {largest:.0f} px, so a window holds them whole")
-    plan.choose(
-        "augment.crop", None, "whole images" + (f": objects reach {reach:.0%} of one" if not objects_are_small else "")
-    )
-    plan.values |= {key: None for key in SIZE_KEYS if plan[key] == AUTO}
-    plan.reasons |= {key: plan.reasons.get(key, "as given") for key in SIZE_KEYS if plan[key]}
-
-
-def _plan_anchors(plan: Plan, profile: Profile) -> None:
-    small, large = np.quantile(profile.object_sides * _factors(plan, profile)[profile.owners], [0.15, 0.99])
-    first = int(np.clip(2 ** round(math.log2(small)), 8, 32))
-    sizes = np.geomspace(first, max(16 * first, min(large, 1024)), 5).round().astype(int).tolist()
-    plan.choose("model.anchor_sizes", sizes, f"most objects are {small:.0f} to {large:.0f} px once resized")
-
-    flat, tall = np.quantile(profile.object_sizes[:, 0] / profile.object_sizes[:, 1], [0.15, 0.85])
-    if plan["augment.rotate90"]:
-        flat, tall = min(flat, 1 / tall), max(tall, 1 / flat)
-    low, high = np.clip([flat, tall], 0.125, 8)
-    middle = math.sqrt(low * high)
-    ratios = [round(float(ratio), 2) for ratio in (min(low, middle / 1.5), middle, max(high, middle * 1.5))]
-    stock_fits = flat > 0.4 and tall < 2.5
-    plan.choose(
-        "model.anchor_ratios",
-        list(_STOCK.anchor_ratios) if stock_fits else ratios,
-        f"most objects are {flat:.1f} to {tall:.1f} times as tall as wide",
-    )
-
-
-def _plan_counts(plan: Plan, profile: Profile, val: Profile, effort: float, hardware: Hardware) -> None:
-    most = int(max(profile.counts.max(), val.counts.max(initial=0)))
-    plan.choose("model.max_detections", detection_limit(most), f"an image holds up to {most} objects")
-    whole, seen = _pixels(plan, profile)
-    crowd = float(np.quantile(profile.counts * seen / whole, 0.9))
-    enough = 1000 if plan["recipe"] == "torchvision" else min(round_up(np.median(whole) / 256, 100), 1000)
-    plan.choose(
-        "model.test_proposals",
-        max(enough, 3 * plan["model.max_detections"]),
-        "grows with the image, and three for each detection",
-    )
-    why = f"a training sample holds up to {crowd:.0f} objects; longer runs get more"
-    plan.choose("model.proposals", round_up(max(_between(500, 2000, effort), min(3 * crowd, 4000)), 100), why)
-    plan.choose(
-        "model.box_rois", round_up(_between(128, 512, effort), 32), "the box head is cheap; longer runs get more"
-    )
-    plan.choose("model.positive_fraction", 0.25, "stock's")
-    plan.choose(
-        "model.mask_rois", round(_between(4, 64, effort)), "each costs as much as 37 box RoIs; longer runs get more"
-    )
-    batch = min(8 if hardware.gpu else round(_between(2, 8, effort)), max(2, int((whole / seen).sum()) // 4))
-    plan.choose(
-        "train.batch_size",
-        batch * hardware.ranks,
-        "fills a GPU" if hardware.gpu else "on a CPU, more steps beat larger ones",
-    )
-
-
-def _plan_length(plan: Plan, profile: Profile, hardware: Hardware) -> None:
-    batch, (whole, seen) = plan["train.batch_size"], _pixels(plan, profile)
-    masks = min(plan["model.mask_rois"], 10 * float(np.mean(profile.counts * seen / whole)))
-    gflop = batch * cost.training_gflop(seen.mean(), plan["model.box_rois"], masks) + cost.STEP_OVERHEAD
-    gflop *= cost.STOCK_ENGINE if plan["model.engine"] == "torchvision" else 1
-    gflop *= cost.V2_MODEL if plan["model.name"].endswith("v2") else 1
+    masks = min(model.mask_rois, MASK_ROIS_PER_OBJECT * float(np.mean(train.counts * seen / whole)))
+    gflop = batch_size * cost.training_gflop(seen.mean(), model.box_rois, masks) + cost.STEP_OVERHEAD
+    if model.engine == "torchvision":
+        gflop *= cost.STOCK_ENGINE
+    if model.name.endswith("v2"):
+        gflop *= cost.V2_MODEL
     step_seconds = gflop / hardware.gflops
-    epochs, steps, minutes = (plan[f"train.{key}"] for key in ("epochs", "max_steps", "max_minutes"))
-    if not (epochs or steps or minutes):
-        # 150 passes over a hundred images, 25 over a hundred thousand.
-        views = float((whole / seen).sum())
-        steps = max(150 * views * min(1, 100 / views) ** 0.26, 3000) / batch
-        why = "enough passes for this many images"
-        if not hardware.gpu and steps * step_seconds > 60 * DEFAULT_CPU_MINUTES:
-            steps, why = 60 * DEFAULT_CPU_MINUTES / step_seconds, f"about {DEFAULT_CPU_MINUTES} minutes on this CPU"
-        plan.values["train.max_steps"] = steps = round_up(steps, 10)
-        plan.reasons["train.max_steps"] = why
-    limits = steps, epochs and epochs * len(whole) / batch, minutes and 60 * minutes / step_seconds
-    plan.steps = min(filter(None, limits))
-    plan.seconds = plan.steps * step_seconds
+
+    length = Length(options.train.epochs, options.train.max_steps, options.train.max_minutes)
+    if length == Length(None, None, None):
+        length = _default_length(choices, views, batch_size, step_seconds, hardware)
+    steps = min(
+        length.max_steps or math.inf,
+        (length.epochs or math.inf) * len(whole) / batch_size,
+        60 * (length.max_minutes or math.inf) / step_seconds,
+    )
+    return Work(choices, view, model, batch_size, length, steps, steps * step_seconds)
 
 
-def _plan_optimiser(plan: Plan, trained_heads: bool) -> None:
-    scratch, batch = plan["model.weights"] == "none", plan["train.batch_size"]
-    plan.choose(
-        "model.trainable_layers",
-        5 if scratch else 3,
-        "nothing is pretrained" if scratch else "the first stage is costly and general",
+def _view(options: Options, choices: Choices, profile: Profile, effort: float) -> View:
+    """Small objects are trained on in crops, which cost the same however large the picture is."""
+    data = options.data
+    long_sides = profile.image_sizes.max(1)[profile.owners]
+    reach = float(np.quantile(profile.object_sizes.max(1) / long_sides, NEARLY_ALL))
+    objects_are_small = reach < SMALL_REACH
+    resize = Resize(
+        scale=None if data.scale == AUTO else data.scale,
+        long_side=None if data.image_size == AUTO else data.image_size,
+        short_side=None if data.short_side == AUTO else data.short_side,
     )
-    plan.choose("train.optimizer", "adamw", "learns new layers in far fewer steps than SGD")
-    if plan["train.optimizer"] == "sgd":
-        plan.choose("train.lr", 0.0025 * batch, "the tutorial's 0.005 for two images, in proportion")
-        plan.choose("train.weight_decay", 0.0005, "the tutorial's")
-    rate = (2e-4 if trained_heads else 6e-4) * min(batch / 2, 16) ** 0.3 * min(1, 400 / plan.steps) ** 0.25
-    plan.choose(
-        "train.lr",
-        float(f"{rate:.2g}"),
-        ("trained" if trained_heads else "new") + " heads; up with the batch, down with the length",
+    crop, why = None, "whole images" if objects_are_small else f"whole images: objects reach {reach:.0%} of one"
+    if _sized_by_user(data):
+        given = {"data.scale": resize.scale, "data.image_size": resize.long_side, "data.short_side": resize.short_side}
+        choices.reasons |= {key: "as given" for key, value in given.items() if value}
+    else:
+        resize = _resize(data, choices, profile, objects_are_small, effort)
+        if objects_are_small:
+            largest = _object_reach(profile, resize, NEARLY_ALL)
+            crop = round_up(max(_at(effort, CROP), min(CROP_PER_OBJECT * largest, MOST_CROP)), 32)
+            why = f"objects span up to {largest:.0f} px, so a window holds them whole"
+    return View(resize, choices.choose("augment.crop", options.augment.crop, crop, why))
+
+
+def _resize(data: DataOptions, choices: Choices, profile: Profile, objects_are_small: bool, effort: float) -> Resize:
+    """Microscopes keep objects' size in pixels from picture to picture; cameras keep their share of the frame."""
+    long_sides, sides = profile.image_sizes.max(1), profile.object_sides
+    shares, native = sides / long_sides[profile.owners], float(np.median(long_sides))
+
+    def zoom_for(sizes: np.ndarray) -> float:
+        for_the_median = _at(effort, MEDIAN_OBJECT) / np.median(sizes)
+        for_the_small = _at(effort, SMALL_OBJECT) / np.quantile(sizes, 0.1)
+        return float(max(for_the_median, for_the_small))
+
+    if objects_are_small and np.log(sides).std() <= STEADY_SIZE * np.log(shares).std():
+        scale = min(zoom_for(sides), _at(effort, MOST_SCALE))
+        scale = max(scale, min(1, _at(effort, LEAST_SCALED_SIDE) / native))
+        scale = 1.0 if NEAR_ONE[0] < scale < NEAR_ONE[1] else _two_digits(scale)
+        why = f"objects are small, {np.median(sides):.0f} px at the median, whatever the image's size"
+        return Resize(scale=choices.choose("data.scale", data.scale, scale, why))
+
+    side = max(zoom_for(shares), _at(effort, LEAST_SIDE))
+    side = min(side, _at(effort, MOST_ENLARGEMENT) * native)
+    if not objects_are_small:
+        side = min(side, _at(effort, MOST_WHOLE_SIDE))
+    long_side = max(round(side / 32) * 32, 64)
+    why = f"makes the median object {np.median(shares) * long_side:.0f} px; longer runs get more"
+    return Resize(long_side=choices.choose("data.image_size", data.image_size, long_side, why))
+
+
+def _model(
+    options: Options, choices: Choices, view: View, train: Profile, sketch: Profile, val: Profile, effort: float
+) -> ModelConfig:
+    asked, choose = options.model, choices.choose
+    anchor_sizes = choose("model.anchor_sizes", asked.anchor_sizes, *_anchor_sizes(sketch, view.resize))
+    anchor_ratios = choose(
+        "model.anchor_ratios", asked.anchor_ratios, *_anchor_ratios(sketch, options.augment.rotate90)
     )
-    plan.choose("train.weight_decay", 0.05, "usual for AdamW")
-    plan.choose(
-        "train.backbone_lr_factor", 1.0 if scratch else 0.3, "all is new" if scratch else "keeps pretrained features"
-    )
-    plan.choose(
-        "train.warmup_steps",
-        min(round(max(plan.steps / 20, min(plan.steps / 4, 15))), 500),
-        "about a twentieth of the run",
+
+    most = int(max(train.counts.max(), val.counts.max(initial=0)))
+    why = f"an image holds up to {most} objects"
+    max_detections = choose("model.max_detections", asked.max_detections, detection_limit(most), why)
+
+    whole, seen = view.pixels(train)
+    for_the_area = STOCK.test_proposals
+    if options.recipe == "auto":
+        for_the_area = min(round_up(np.median(whole) / PIXELS_PER_TEST_PROPOSAL, 100), STOCK.test_proposals)
+    planned = max(for_the_area, PROPOSALS_PER_DETECTION * max_detections)
+    why = "grows with the image, and three for each detection"
+    test_proposals = choose("model.test_proposals", asked.test_proposals, planned, why)
+
+    crowd = float(np.quantile(train.counts * seen / whole, 0.9))
+    planned = round_up(max(_at(effort, PROPOSALS), min(PROPOSALS_PER_DETECTION * crowd, MOST_PROPOSALS)), 100)
+    why = f"a training sample holds up to {crowd:.0f} objects; longer runs get more"
+    proposals = choose("model.proposals", asked.proposals, planned, why)
+
+    why = "the box head is cheap; longer runs get more"
+    box_rois = choose("model.box_rois", asked.box_rois, round_up(_at(effort, BOX_ROIS), 32), why)
+    positive_fraction = choose("model.positive_fraction", asked.positive_fraction, STOCK.positive_fraction, "stock's")
+    why = "each costs as much as 37 box RoIs; longer runs get more"
+    mask_rois = choose("model.mask_rois", asked.mask_rois, round(_at(effort, MASK_ROIS)), why)
+
+    stages, why = STOCK.trainable_layers, "the first stage is costly and general"
+    if asked.weights == "none":
+        stages, why = 5, "nothing is pretrained"
+    return ModelConfig(
+        name=asked.name,
+        weights=asked.weights,
+        engine=asked.engine,
+        compile=asked.compile,
+        trainable_layers=choose("model.trainable_layers", asked.trainable_layers, stages, why),
+        anchor_sizes=anchor_sizes,
+        anchor_ratios=anchor_ratios,
+        proposals=proposals,
+        test_proposals=test_proposals,
+        box_rois=box_rois,
+        positive_fraction=positive_fraction,
+        mask_rois=mask_rois,
+        max_detections=max_detections,
     )
 
 
-def _plan_regularisation(plan: Plan, profile: Profile) -> None:
-    whole, seen = _pixels(plan, profile)
-    passes = plan.steps * plan["train.batch_size"] / (len(whole) * np.median(whole / seen))
-    strength = float(np.clip(math.log(passes / 4) / math.log(25), 0, 1))  # 0 at 4 passes, 1 at 100
+def _anchor_sizes(profile: Profile, resize: Resize) -> tuple[list[float], str]:
+    small, large = np.quantile(profile.object_sides * profile.factors(resize)[profile.owners], [0.15, 0.99])
+    first = int(np.clip(2 ** round(math.log2(small)), *FIRST_ANCHOR))
+    last = max(ANCHOR_SPAN * first, min(large, MOST_ANCHOR))
+    sizes = np.geomspace(first, last, len(STOCK.anchor_sizes)).round().astype(int).tolist()
+    return sizes, f"most objects are {small:.0f} to {large:.0f} px once resized"
+
+
+def _anchor_ratios(profile: Profile, rotate90: float) -> tuple[list[float], str]:
+    flat, tall = np.quantile(profile.object_sizes[:, 0] / profile.object_sizes[:, 1], [0.15, 0.85])
+    if rotate90:
+        flat, tall = min(flat, 1 / tall), max(tall, 1 / flat)
+    why = f"most objects are {flat:.1f} to {tall:.1f} times as tall as wide"
+    if flat > STOCK_RATIOS_FIT[0] and tall < STOCK_RATIOS_FIT[1]:
+        return list(STOCK.anchor_ratios), why
+    low, high = np.clip([flat, tall], *RATIO_LIMITS)
+    middle = math.sqrt(low * high)
+    ratios = min(low, middle / LEAST_RATIO_STEP), middle, max(high, middle * LEAST_RATIO_STEP)
+    return [round(float(ratio), 2) for ratio in ratios], why
+
+
+def _default_length(choices: Choices, views: float, batch_size: int, step_seconds: float, hardware: Hardware) -> Length:
+    """`views` is how many samples it takes to cover the training pictures once."""
+    samples = PASSES * views * min(1, AT_VIEWS / views) ** PASSES_EXPONENT
+    steps, why = max(samples, LEAST_SAMPLES) / batch_size, "enough passes for this many images"
+    if not hardware.gpu and steps * step_seconds > 60 * DEFAULT_CPU_MINUTES:
+        steps, why = 60 * DEFAULT_CPU_MINUTES / step_seconds, f"about {DEFAULT_CPU_MINUTES} minutes on this CPU"
+    choices.reasons["train.max_steps"] = why
+    return Length(epochs=None, max_steps=round_up(steps, 10), max_minutes=None)
+
+
+def _optimiser(options: Options, work: Work, trained_heads: bool) -> OptimiserConfig:
+    asked, choose = options.train, work.choices.choose
+    adamw: OptimiserName = "adamw"
+    name = choose("train.optimizer", asked.optimizer, adamw, "learns new layers in far fewer steps than SGD")
+    if name == "sgd":
+        why = "the tutorial's 0.005 for two images, in proportion"
+        rate = choose("train.lr", asked.lr, SGD_RATE_PER_IMAGE * work.batch_size, why)
+        decay = choose("train.weight_decay", asked.weight_decay, SGD_DECAY, "the tutorial's")
+    else:
+        rate = RATE_FOR_TRAINED_HEADS if trained_heads else RATE_FOR_NEW_HEADS
+        rate *= min(work.batch_size / 2, MOST_BATCH_GAIN) ** BATCH_EXPONENT
+        rate *= min(1, RATE_STEPS / work.steps) ** STEPS_EXPONENT
+        why = f"{'trained' if trained_heads else 'new'} heads; up with the batch, down with the length"
+        rate = choose("train.lr", asked.lr, _two_digits(rate), why)
+        decay = choose("train.weight_decay", asked.weight_decay, ADAMW_DECAY, "usual for AdamW")
+
+    factor, why = (1.0, "all is new") if work.model.weights == "none" else (BACKBONE_RATE, "keeps pretrained features")
+    factor = choose("train.backbone_lr_factor", asked.backbone_lr_factor, factor, why)
+    warmup = max(work.steps / WARMUP_PARTS, min(work.steps / 4, USUAL_WARMUP))
+    why = "about a twentieth of the run"
+    warmup_steps = choose("train.warmup_steps", asked.warmup_steps, min(round(warmup), MOST_WARMUP), why)
+    ema_decay = round(1 - EMA_PARTS / work.steps, 5) if work.steps >= LEAST_EMA_STEPS else 0.0
+    why = f"averages the last {1 / EMA_PARTS:.0%} of a run of {LEAST_EMA_STEPS} steps or more"
+    average = choose("train.average", asked.average, ema_decay, why)
+    return OptimiserConfig(name, rate, factor, decay, warmup_steps, asked.clip_norm, average)  # type: ignore[arg-type]
+
+
+def _regularisation(options: Options, work: Work, train: Profile) -> tuple[AugmentConfig, float]:
+    """The augmentation and the repeat threshold. The more often a picture is seen, the more it must vary."""
+    asked, choose = options.augment, work.choices.choose
+    whole, seen = work.view.pixels(train)
+    passes = work.steps * work.batch_size / (len(whole) * np.median(whole / seen))
+    strength = float(np.clip(math.log(passes / FEW_PASSES) / math.log(MANY_PASSES / FEW_PASSES), 0, 1))
     why = f"the run makes about {passes:.0f} passes over the data"
-    widest = 0.4 if plan["data.scale"] else 0.7
-    plan.choose("augment.scale_jitter", round(0.1 + (widest - 0.1) * strength, 2), why)
-    plan.choose("augment.colour", round(0.3 * strength, 2), why)
-    plan.choose(
-        "train.average",
-        round(1 - 25 / plan.steps, 5) if plan.steps >= 500 else 0.0,
-        "averages the last 4% of a run of 500 steps or more",
+    most_jitter = MOST_JITTER_AT_A_SCALE if work.view.resize.scale else MOST_JITTER
+    jitter = round(LEAST_JITTER + (most_jitter - LEAST_JITTER) * strength, 2)
+    augment = AugmentConfig(
+        hflip=asked.hflip,
+        vflip=asked.vflip,
+        rotate90=asked.rotate90,
+        crop=work.view.crop,
+        scale_jitter=choose("augment.scale_jitter", asked.scale_jitter, jitter, why),
+        colour=choose("augment.colour", asked.colour, round(MOST_COLOUR * strength, 2), why),
     )
-    rarest = profile.class_images[profile.class_images > 0].min() / len(whole)
-    plan.choose(
-        "train.repeat_threshold", round(0.1 + 0.2 * strength, 2), f"the rarest class is in {rarest:.0%} of images"
+    rarest = train.class_images[train.class_images > 0].min() / len(whole)
+    threshold = round(REPEAT_THRESHOLD + REPEAT_THRESHOLD_GAIN * strength, 2)
+    why = f"the rarest class is in {rarest:.0%} of images"
+    return augment, choose("train.repeat_threshold", options.train.repeat_threshold, threshold, why)
+
+
+def _validations(options: Options, work: Work, val: Profile, hardware: Hardware) -> int:
+    """Few are worth their time in a short run, where the last is nearly always the best."""
+    asked, images = options.train, len(val.counts)
+    detections = np.minimum(2 * val.counts + 20, work.model.max_detections).sum()  # with the doubtful ones
+    gflop = cost.inference_gflop(work.view.pixels(val)[0].sum(), images * work.model.test_proposals, detections)
+    seconds = max(gflop / hardware.inference_gflops, LEAST_SECONDS_PER_IMAGE * images / hardware.ranks)
+    seconds += SCORING_SECONDS
+    affordable = asked.val_time_share * work.seconds / seconds / 2
+    count = int(np.clip(min(affordable, work.steps / LEAST_STEPS_BETWEEN), 1, MOST_VALIDATIONS))
+    count = max(count, VALIDATIONS_PER_PATIENCE * (asked.patience or 0))
+    return work.choices.choose("train.validations", asked.validations, count, f"each takes about {seconds:.0f} s")
+
+
+def _validation(options: Options, view: View, train: Profile) -> ValidationConfig:
+    """Tiles overlap by more than the largest objects, so that each is whole in one of them."""
+    asked = options.predict
+    overlap = round_up(OVERLAP_PER_OBJECT * _object_reach(train, view.resize, 0.999) + OVERLAP_MARGIN, 64)
+    planned = max(SMALLEST_TILE, 3 * overlap) if view.crop or view.resize.scale else None
+    return ValidationConfig(
+        scorer=options.evaluate.scorer,
+        tile_size=planned if asked.tile_size == AUTO else asked.tile_size,
+        tile_overlap=overlap,
+        flip=asked.flip,
+        score_threshold=None if asked.score_threshold == AUTO else asked.score_threshold,
     )
 
 
-def _plan_validation(plan: Plan, val: Profile, hardware: Hardware) -> None:
-    detections = np.minimum(2 * val.counts + 20, plan["model.max_detections"]).sum()
-    gflop = cost.inference_gflop(
-        _pixels(plan, val)[0].sum(), len(val.counts) * plan["model.test_proposals"], detections
-    )
-    seconds = max(gflop / hardware.inference_gflops, 0.03 * len(val.counts) / hardware.ranks) + 2
-    # Few are worth their time in a short run: the last is nearly always the best.
-    count = int(np.clip(min(plan["train.val_time_share"] * plan.seconds / seconds / 2, plan.steps / 100), 1, 20))
-    plan.choose("train.validations", max(count, 4 * (plan["train.patience"] or 0)), f"each takes about {seconds:.0f} s")
+def _workers(options: Options, hardware: Hardware) -> int:
+    if options.train.workers != AUTO:
+        return options.train.workers
+    if hardware.gpu:
+        return min(hardware.cores - 1, MOST_WORKERS)
+    return hardware.cores // CORES_PER_CPU_WORKER  # On a small CPU, a worker would only take time from the model.
 
 
-def _sized_by_user(plan: Plan) -> bool:
-    never_resized = plan["data.scale"] is None and plan["data.image_size"] is None
-    return never_resized or any(plan[key] not in (AUTO, None) for key in SIZE_KEYS)
+def _sized_by_user(data: DataOptions) -> bool:
+    never_resized = data.scale is None and data.image_size is None
+    return never_resized or any(size not in (AUTO, None) for size in (data.scale, data.image_size, data.short_side))
 
 
-def _factors(plan: Plan, profile: Profile) -> np.ndarray:
-    """[I], how much each image is resized."""
-    return profile.factors(Resize(*(None if plan[key] == AUTO else plan[key] for key in SIZE_KEYS)))
+def _object_reach(profile: Profile, resize: Resize, quantile: float) -> float:
+    """The longer side, once resized, that this share of the objects stay within."""
+    return float(np.quantile(profile.object_sizes.max(1) * profile.factors(resize)[profile.owners], quantile))
 
 
-def _pixels(plan: Plan, profile: Profile) -> tuple[np.ndarray, np.ndarray]:
-    """[I] each: the pixels of each resized image, and of one training sample of it."""
-    sizes = profile.image_sizes * _factors(plan, profile)[:, None]
-    return sizes.prod(1), np.minimum(sizes, plan["augment.crop"] or math.inf).prod(1)
-
-
-def _between(low: float, high: float, effort: float) -> float:
+def _at(effort: float, ends: tuple[float, float]) -> float:
+    """Between the values at no effort and at full effort, on a log scale."""
+    low, high = ends
     return low * (high / low) ** effort
+
+
+def _two_digits(value: float) -> float:
+    return float(f"{value:.2g}")

@@ -10,9 +10,9 @@ from scenes import save, scenes, write
 from torch.utils.data import DataLoader
 
 import segtrain
-from segtrain.config import AugmentConfig
+from segtrain.config.options import AugmentConfig
 from segtrain.data.loading import StepBatches, loading
-from segtrain.data.stream import SampleStream
+from segtrain.data.samples import SampleStream
 from segtrain.structures import Mask, Resize
 
 STILL = AugmentConfig(hflip=0, vflip=0, rotate90=0, crop=None, scale_jitter=0, colour=0)
@@ -61,7 +61,7 @@ def test_batches_do_not_depend_on_workers_shared_memory_or_the_first_step(labell
     wanted = [steps[n][0][0] for n in range(3, 9)]
     for free in (0, 2**30):
         monkeypatch.setattr("shutil.disk_usage", lambda _path, free=free: type("Usage", (), {"free": free}))
-        with loading(steps, 3, workers=2, pin=False) as loaded:
+        with loading(steps, 3, 2, torch.device("cpu")) as loaded:
             for ((batch, _),), other in zip(itertools.islice(loaded, 6), wanted):
                 assert isinstance(batch.images, torch.Tensor) == bool(free)
                 assert torch.equal(batch.to("cpu").images, other.images)

@@ -78,11 +78,11 @@ def test_groups_by_a_pattern(tmp_path):
 def test_what_trained_the_first_weights_never_validates(tmp_path):
     data = opened(write(tmp_path / "a", scenes(count=30)))
     val, train = data.splits["val"].digests, data.splits["train"].digests
-    again = DataSet.of(data.all.catalog, data.config, History(val, train[:3], "the start"))
+    again = DataSet.of(data.all.catalog, data.options, History(val, train[:3], "the start"))
     assert set(again.splits["val"].digests) == set(train[:3])
     given = opened(tmp_path / "a", val_root=write(tmp_path / "b", scenes(seed=1)))
     seen = History(given.splits["val"].digests[:2], train[:0], "the start")
-    assert "2 val images trained the start" in "".join(DataSet.of(given.all.catalog, given.config, seen).warnings())
+    assert "2 val images trained the start" in "".join(DataSet.of(given.all.catalog, given.options, seen).warnings())
 
 
 def test_a_test_folder_is_never_split_and_given_twins_are_reported(tmp_path):

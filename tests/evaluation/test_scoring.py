@@ -8,11 +8,11 @@ from pycocotools.cocoeval import COCOeval
 from scenes import SHARED, call, needs_shared
 
 from segtrain import SegtrainError
-from segtrain.evaluation.command import evaluate
+from segtrain.commands.evaluate import evaluate
 from segtrain.evaluation.matches import Matches
 from segtrain.evaluation.mistakes import sort_mistakes
 from segtrain.evaluation.scoring import limit_for, score
-from segtrain.prediction.results import coco_entries
+from segtrain.prediction.formats import coco_entries
 from segtrain.structures import Instances, Mask
 
 SCORERS = ["hotcoco", "pycocotools"]

@@ -13,7 +13,6 @@ from torchvision.ops import box_iou, nms
 
 from segtrain import SegtrainError
 from segtrain.batch import Batch
-from segtrain.devices import autocast
 from segtrain.model import boxes, parity, rpn
 from segtrain.model.build import new_model
 from segtrain.model.fast import FastEngine
@@ -21,6 +20,7 @@ from segtrain.model.matching import choose
 from segtrain.model.nms import survivors
 from segtrain.model.parity import random_sample
 from segtrain.model.stock import StockEngine
+from segtrain.runtime.devices import autocast
 from segtrain.structures import Instances, Mask
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

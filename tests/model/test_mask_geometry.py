@@ -7,7 +7,7 @@ import segtrain
 from segtrain.model import mask_geometry
 from segtrain.model.parity import random_sample
 from segtrain.structures import Instances
-from segtrain.training.ceiling import thin_object_warnings
+from segtrain.training.preflight import thin_object_warnings
 
 
 def round_trip(truth, size):

@@ -5,10 +5,11 @@ import signal
 import sys
 from dataclasses import replace
 
-from segtrain import pictures
-from segtrain.cli.app import run
-from segtrain.data.stream import SampleStream
 from segtrain.training.loop import Loop
+
+from segtrain.cli.app import run
+from segtrain.data.samples import SampleStream
+from segtrain.pictures import decoding
 
 if __name__ == "__main__":
     fault, sample, train = sys.argv.pop(1), SampleStream.__getitem__, Loop.train
@@ -16,7 +17,7 @@ if __name__ == "__main__":
     def faulty(stream, n):
         made = sample(stream, n)
         if fault == "file" and n >= 4:
-            pictures.decode("gone.png")
+            decoding.decode("gone.png")
         if fault == "signal" and n >= 8:
             signal.raise_signal(signal.SIGTERM)
         return replace(made, truth=made.truth[:0]) if fault == "empty" else made

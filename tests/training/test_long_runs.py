@@ -15,12 +15,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from segtrain import SegtrainError
 from segtrain.checkpoint import Checkpoint
+from segtrain.commands.evaluate import evaluate
+from segtrain.commands.train import train
 from segtrain.errors import Stopped
-from segtrain.evaluation.command import evaluate
-from segtrain.machine import usable_cores
 from segtrain.model.fast import FastEngine
+from segtrain.runtime.machine import usable_cores
 from segtrain.training import loop, memory
-from segtrain.training.command import train
 from segtrain.training.run_folder import RunFolder
 
 VARIED = {"train.max_steps": 7, "train.average": 0.9, "augment.scale_jitter": 0.3, "augment.colour": 0.2}

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import yaml
 
-from segtrain.config import AUTO, configure
+from segtrain.config.options import AUTO, configure
 from segtrain.data.profile import Profile
-from segtrain.data.stream import repeat_factors
+from segtrain.data.samples import repeat_factors
 from segtrain.training.cost import Hardware
 from segtrain.training.optimiser import rate_factor
 from segtrain.training.plan import make_plan

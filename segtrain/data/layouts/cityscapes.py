@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from segtrain.config import DataConfig
+from segtrain.config.options import DataOptions
 from segtrain.data.masks import codes
 from segtrain.data.masks.reading import Reading
 from segtrain.data.names import stem_of
@@ -39,7 +39,7 @@ class InstanceIds(Labels):
         return Drawn(coded.size, objects + ([Labelled(None, codes.union(void), True)] if void else []))
 
 
-def find(tree: Tree, _config: DataConfig) -> Listing | None:
+def find(tree: Tree, _options: DataOptions) -> Listing | None:
     # In order of name, so that gtFine replaces gtCoarse.
     masks = {found[1]: name for name in tree.pictures if (found := _MASK.fullmatch(stem_of(name)))}
     if not masks:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from segtrain import rle
-from segtrain.config import DataConfig
+from segtrain.config.options import DataOptions
 from segtrain.data.layouts.locating import Locator, split_of_file
 from segtrain.data.layouts.shapes import BoxesOnly, are_shares, well_formed
 from segtrain.data.masks.reading import Reading
@@ -15,7 +15,7 @@ from segtrain.data.names import plain, split_named, stem_of, words
 from segtrain.data.records import Drawn, Labelled, Labels, Listing
 from segtrain.data.tree import Tree
 from segtrain.errors import BadFile, SegtrainError
-from segtrain.files import read_json
+from segtrain.runtime.files import read_json
 from segtrain.structures import Mask, Size
 
 _OTHER_TASKS = {"captions", "keypoints", "panoptic", "stuff"}
@@ -57,20 +57,20 @@ def is_coco(content: Any) -> bool:
     )
 
 
-def find(tree: Tree, config: DataConfig) -> Listing | None:
+def find(tree: Tree, options: DataOptions) -> Listing | None:
     listing = Listing("COCO JSON")
-    if not config.annotations:
+    if not options.annotations:
         files = _discover(tree, listing)
-    elif config.annotations.lower().endswith(".csv"):
+    elif options.annotations.lower().endswith(".csv"):
         return None
     else:
-        content = read_json(config.annotations)
-        files = {config.annotations: content} if _holds_instances(content) else {}
+        content = read_json(options.annotations)
+        files = {options.annotations: content} if _holds_instances(content) else {}
     if not files:
         if listing.problems:
             raise SegtrainError("\n".join(listing.problems))
         return None
-    locator = Locator(tree, listing, given=bool(config.annotations))
+    locator = Locator(tree, listing, given=bool(options.annotations))
     for path, content in files.items():
         with well_formed(path, "an entry"):
             _add(listing, locator, path, content)

@@ -7,7 +7,7 @@ from segtrain.data.layouts.shapes import FILES_SAMPLED
 from segtrain.data.masks.codes import PICKLED, is_pickled
 from segtrain.data.tree import Tree, spread
 from segtrain.errors import BadFile
-from segtrain.files import read_text
+from segtrain.runtime.files import read_text
 
 _PANOPTIC = (
     r'"segments_info"',

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from segtrain.config import DataConfig
+from segtrain.config.options import DataOptions
 from segtrain.data.layouts import shapes
 from segtrain.data.layouts.pairing import pair
 from segtrain.data.layouts.shapes import FILES_SAMPLED, well_formed
@@ -17,7 +17,7 @@ from segtrain.data.masks.reading import Reading
 from segtrain.data.records import UNCLASSIFIED, Drawn, Labelled, Labels, Listing, Record
 from segtrain.data.tree import Tree, spread
 from segtrain.errors import BadFile
-from segtrain.files import read_json
+from segtrain.runtime.files import read_json
 from segtrain.structures import Mask, Size
 
 LEAST_EXTENT = 1.0  # In degrees, all of a picture's outlines together span less than this.
@@ -41,7 +41,8 @@ class FeatureFiles(Labels):
         return self.paths
 
     def read(self, picture_size: Size, reading: Reading) -> Drawn:
-        objects, events = [], []
+        objects: list[Labelled] = []
+        events: list[str] = []
         for path in self.paths:
             with well_formed(path, "a feature"):
                 drawn = self._read_one(path, picture_size)
@@ -78,14 +79,14 @@ class FeatureFiles(Labels):
         return Drawn(None, objects, events=tuple(events))
 
 
-def find(tree: Tree, config: DataConfig) -> Listing | None:
+def find(tree: Tree, options: DataOptions) -> Listing | None:
     files = tree.ending(".geojson") or tree.ending(".json")
     features = [feature for name in spread(files, FILES_SAMPLED) for feature in _features_if_any(tree.path(name))]
     if not features and not tree.ending(".geojson"):
         return None
     with well_formed(tree.path(files[0]), "a feature"):
         attributes = list(map(_attributes, features))
-    field = shapes.class_field(attributes, config, tree.path(files[0]), any_name=False)
+    field = shapes.class_field(attributes, options, tree.path(files[0]), any_name=False)
     listing = Listing("GeoJSON", numbered_classes=True)
     if field:
         listing.decisions.append(f"Classes are from the property {field!r}.")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from roifile import ROI_SUBTYPE, ROI_TYPE, ImagejRoi
 
-from segtrain.config import DataConfig
+from segtrain.config.options import DataOptions
 from segtrain.data.layouts import shapes
 from segtrain.data.layouts.pairing import pair
 from segtrain.data.layouts.shapes import FILES_SAMPLED, BoxesOnly, well_formed
@@ -54,7 +54,7 @@ class RoiFiles(Labels):
         return Labelled(name, codes.even_odd([shapes.filled(points, size) for points in outlines]))
 
 
-def find(tree: Tree, config: DataConfig) -> Listing | None:
+def find(tree: Tree, options: DataOptions) -> Listing | None:
     files = tree.ending(".roi") + [name for name in tree.ending(".zip") if _is_roi_set(tree.path(name))]
     if not files:
         return None
@@ -64,7 +64,7 @@ def find(tree: Tree, config: DataConfig) -> Listing | None:
             rois += _read(tree.path(name))
     if rois and all(roi.roitype == ROI_TYPE.RECT and not roi.composite for roi in rois):
         raise BoxesOnly(first)
-    field = shapes.class_field(list(map(_attributes, rois)), config, first, any_name=False)
+    field = shapes.class_field(list(map(_attributes, rois)), options, first, any_name=False)
     listing = Listing("ImageJ ROIs", numbered_classes=True)
     if field:
         listing.decisions.append(f"Classes are from each ROI's {field}.")

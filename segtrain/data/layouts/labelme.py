@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from segtrain.config import DataConfig
+from segtrain.config.options import DataOptions
 from segtrain.data.class_lists import is_class_list
 from segtrain.data.layouts import shapes
 from segtrain.data.layouts.pairing import pair
@@ -19,7 +19,7 @@ from segtrain.data.masks.reading import Reading
 from segtrain.data.records import Drawn, Labelled, Labels, Listing, Record
 from segtrain.data.tree import Tree, spread
 from segtrain.errors import BadFile
-from segtrain.files import read_json
+from segtrain.runtime.files import read_json
 from segtrain.structures import Mask, Size
 
 _WITHOUT_AREA = "line", "linestrip", "point", "points"
@@ -53,7 +53,7 @@ class ShapeFile(Labels):
         return Drawn(size, objects, events=tuple(events))
 
 
-def find(tree: Tree, _config: DataConfig) -> Listing | None:
+def find(tree: Tree, _options: DataOptions) -> Listing | None:
     files = [name for name in tree.ending(".json") if not is_class_list(name)]
     looked_at = {name: found for name in spread(files, FILES_SAMPLED) if (found := _shapes(tree.path(name)))}
     if not looked_at:

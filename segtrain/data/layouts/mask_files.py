@@ -121,8 +121,8 @@ def _rivals(masks: list[Mask]) -> tuple[int, int] | None:
         return None
     pairs = []
     for i, mask in enumerate(masks):
-        touching = (boxes[:, :2] < boxes[i, 2:]).all(1) & (boxes[:, 2:] > boxes[i, :2]).all(1)
-        for j in np.flatnonzero(touching[:i]).tolist():
+        touching = (boxes[:i, :2] < boxes[i, 2:]).all(1) & (boxes[:i, 2:] > boxes[i, :2]).all(1)
+        for j in np.flatnonzero(touching).tolist():
             shared = areas[i] + areas[j] - codes.union([mask, masks[j]]).area
             if 2 * shared > RIVAL_DICE * (areas[i] + areas[j]):
                 pairs.append((j, i))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from segtrain.config import DataConfig
+from segtrain.config.options import DataOptions
 from segtrain.data.layouts import class_folders
 from segtrain.data.layouts.mask_files import MaskFile, MaskFiles, Part, choice_between
 from segtrain.data.layouts.pairing import Match, pair, telling
@@ -45,28 +45,28 @@ class Paired(NamedTuple):
     orphans: list[str]
 
 
-def find(tree: Tree, config: DataConfig) -> Listing | None:
+def find(tree: Tree, options: DataOptions) -> Listing | None:
     previews = _previews(tree.pictures)
     files = [name for name in tree.pictures if name not in previews]
-    paired = _paired(files, config)
+    paired = _paired(files, options)
     arrays = [name for name in tree.ending(".npy") if not is_pickled(tree.path(name))]
     if arrays and (not paired or len(paired.pairs) < len(paired.sorting.pictures)):
         with suppress(*([SegtrainError] if paired and paired.pairs else [])):
-            with_arrays = _paired(files + arrays, config)
+            with_arrays = _paired(files + arrays, options)
             if with_arrays and (not paired or len(with_arrays.pairs) > len(paired.pairs)):
                 paired = with_arrays
     if not paired:
         return None
-    if not (config.mask_folder or config.mask_suffix):
+    if not (options.mask_folder or options.mask_suffix):
         _require_one_set(paired, files)
 
     listing = _listing(tree, paired)
     listing.pass_over("previews of labels", map(tree.path, sorted(previews)))
-    if config.mask_folder or config.mask_suffix:
+    if options.mask_folder or options.mask_suffix:
         taken = {*paired.sorting.pictures, *paired.sorting.masks.values()}
         listing.pass_over("masks of another set", (tree.path(name) for name in files if name not in taken))
     _leave_out_figure(listing)
-    class_folders.apply(listing, tree, config)
+    class_folders.apply(listing, tree, options)
     return listing
 
 
@@ -89,10 +89,10 @@ def _previews(files: list[str]) -> set[str]:
     return {name for name in suspects if name not in data and telling(_PREVIEW.sub("", name)) in others}
 
 
-def _paired(files: list[str], config: DataConfig) -> Paired | None:
+def _paired(files: list[str], options: DataOptions) -> Paired | None:
     """By the first sorting that pairs nearly all, or else the one that pairs most."""
     best = None
-    sortings = [_as_given(files, config)] if config.mask_folder or config.mask_suffix else _sortings(files)
+    sortings = [_as_given(files, options)] if options.mask_folder or options.mask_suffix else _sortings(files)
     for sorting in sortings:
         if sorting.pictures and sorting.masks:
             paired = Paired(sorting, *pair(sorting.pictures, list(sorting.masks)))
@@ -122,18 +122,18 @@ def _apart(files: list[str], masks: list[str]) -> Sorting:
     return Sorting([name for name in files if name not in chosen and not _is_array(name)], chosen)
 
 
-def _as_given(files: list[str], config: DataConfig) -> Sorting:
+def _as_given(files: list[str], options: DataOptions) -> Sorting:
     """By data.mask_folder and data.mask_suffix. Masks of other sets are neither masks nor pictures."""
     masks = dict(zip(files, files))
-    if config.mask_folder:
-        folder = re.compile(rf"(?<![^/]){re.escape(config.mask_folder.strip('/'))}/", re.I)
+    if options.mask_folder:
+        folder = re.compile(rf"(?<![^/]){re.escape(options.mask_folder.strip('/'))}/", re.I)
         masks = {folder.sub(_as_masks, name): name for name in files if folder.search(name)}
-    if config.mask_suffix:
-        masks = _by_suffix(masks, config.mask_suffix)
+    if options.mask_suffix:
+        masks = _by_suffix(masks, options.mask_suffix)
     chosen = set(masks.values())
     rest = [name for name in files if name not in chosen and not _is_array(name)]
     rest = [name for name in rest if not in_mask_folder(name)] or rest
-    companions = tuple(_endings(files)) if config.mask_suffix else ()
+    companions = tuple(_endings(files)) if options.mask_suffix else ()
     return Sorting([name for name in rest if not stem_of(name).endswith(companions)], masks)
 
 

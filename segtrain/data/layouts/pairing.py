@@ -22,7 +22,7 @@ from segtrain.data.names import (
     words,
 )
 from segtrain.errors import SegtrainError
-from segtrain.pictures import EXTENSIONS
+from segtrain.pictures.decoding import EXTENSIONS
 
 _TOKEN = re.compile(r"\d+|[^\W\d_]+")
 _SILENT = IMAGE_WORDS | MASK_FILE_WORDS | FILLER_WORDS

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from segtrain import pictures, rle
-from segtrain.config import AUTO, DataConfig
+from segtrain import rle
+from segtrain.config.options import AUTO, DataOptions
 from segtrain.data import tables
 from segtrain.data.layouts.locating import Locator
 from segtrain.data.layouts.shapes import CLASS_FIELDS, well_formed
@@ -20,6 +20,7 @@ from segtrain.data.records import UNCLASSIFIED, Drawn, Labelled, Labels, Listing
 from segtrain.data.tables import Table
 from segtrain.data.tree import Tree, spread
 from segtrain.errors import BadFile, SegtrainError
+from segtrain.pictures import decoding
 from segtrain.structures import Mask, Size
 
 _RUN_HEADINGS = "encodedpixels", "rle", "rlemask", "maskrle", "encoding", "annotation", "segmentation", "mask", "pixels"
@@ -70,27 +71,27 @@ class Rows(Labels):
         return masks
 
 
-def find(tree: Tree, config: DataConfig) -> Listing | None:
+def find(tree: Tree, options: DataOptions) -> Listing | None:
     names = [name for name in tree.ending(".csv", ".tsv") if "submission" not in words(stem_of(name))]
-    paths = [config.annotations] if config.annotations else map(tree.path, names)
+    paths = [options.annotations] if options.annotations else map(tree.path, names)
     found = [table for path in paths if (table := _table(path))]
     if not found:
         return None
     listing, encoding = Listing("run-length CSV", numbered_classes=True), Encoding()
-    locator = Locator(tree, listing, given=bool(config.annotations))
+    locator = Locator(tree, listing, given=bool(options.annotations))
     for table in found:
-        locator.add(table.path, ((name, rows, None) for name, rows in _by_picture(table, config, encoding).items()))
+        locator.add(table.path, ((name, rows, None) for name, rows in _by_picture(table, options, encoding).items()))
     labelled = [(record, record.labels) for record in listing.records if isinstance(record.labels, Rows)]
     locator.add_unlabelled()
 
     if any(re.match(r"\[?0\D", text) for _, labels in labelled for _, _, text in labels.rows):
         encoding.first_pixel = 0
     most_rows = max((count for _, one in labelled for count in Counter(row[1] for row in one.rows).values()), default=0)
-    encoding.whole_classes = most_rows <= 1 if config.masks == AUTO else config.masks != "instances"
-    if config.rle_order == AUTO:
+    encoding.whole_classes = most_rows <= 1 if options.masks == AUTO else options.masks != "instances"
+    if options.rle_order == AUTO:
         encoding.by_rows = _runs_along_rows([pair for pair in labelled if pair[1].rows], found[0].path)
     else:
-        encoding.by_rows = config.rle_order == "rows"
+        encoding.by_rows = options.rle_order == "rows"
     direction = "along rows" if encoding.by_rows else "down columns"
     listing.decisions.append(f"Runs go {direction}, and count pixels from {encoding.first_pixel}.")
     return listing
@@ -109,17 +110,18 @@ def _table(path: str) -> Table | None:
     return None
 
 
-def _by_picture(table: Table, config: DataConfig, encoding: Encoding) -> dict[str, Rows]:
+def _by_picture(table: Table, options: DataOptions, encoding: Encoding) -> dict[str, Rows]:
     table.require_even_rows()
     runs, joined = table.column(*_RUN_HEADINGS), table.column(*_JOINED_HEADINGS)
     image = table.column(*_IMAGE_HEADINGS) if joined is None else joined
     height, width = table.column("height", "imgheight"), table.column("width", "imgwidth")
-    label = table.column(tables.heading(config.class_field)) if config.class_field else table.column(*CLASS_FIELDS)
-    if config.class_field and label is None:
-        raise BadFile(table.path, f"has no column {config.class_field!r}. Correct data.class_field.")
+    label = table.column(tables.heading(options.class_field)) if options.class_field else table.column(*CLASS_FIELDS)
+    if options.class_field and label is None:
+        raise BadFile(table.path, f"has no column {options.class_field!r}. Correct data.class_field.")
     assert runs is not None and image is not None
 
-    rows, sizes = defaultdict(list), {}
+    rows: dict[str, list[tuple[int, str, str]]] = defaultdict(list)
+    sizes = {}
     for line, cells in table.rows:
         name, class_name = cells[image], cells[label] if label is not None else ""
         if joined is not None:
@@ -160,7 +162,7 @@ def _runs_along_rows(labelled: list[tuple[Record, Rows]], path: str) -> bool:
     contrasts = []
     for record, labels in spread(labelled, PICTURES_STUDIED):
         with suppress(BadFile):  # It is reported when it is used.
-            values = pictures.decode(record.path).values
+            values = decoding.decode(record.path).values
             size = labels.size or values.shape[:2]
             down, along = (labels.masks(size, by_rows, OBJECTS_STUDIED) for by_rows in (False, True))
             for (_, first), (_, second) in zip(down, along):

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from segtrain import rle
-from segtrain.config import DataConfig
-from segtrain.console import some
+from segtrain.config.options import DataOptions
 from segtrain.data.names import folder_of, in_mask_folder, stem_of
 from segtrain.data.records import Labelled
 from segtrain.data.tables import heading
 from segtrain.data.tree import Tree
 from segtrain.errors import BadFile, SegtrainError
+from segtrain.runtime.console import some
 from segtrain.structures import Mask, Size
 
 FILES_SAMPLED = 50  # to recognise a form that has a file for each picture
@@ -89,17 +89,18 @@ def require_inside(outlines: Sequence[np.ndarray], size: Size, path: str, pictur
         )
 
 
-def class_field(attributes: Sequence[Mapping[str, str]], config: DataConfig, path: str, any_name: bool) -> str | None:
+def class_field(attributes: Sequence[Mapping[str, str]], options: DataOptions, path: str, any_name: bool) -> str | None:
     """Which of the objects' attributes holds the class. With `any_name`, it may be called anything."""
     values: dict[str, list[str]] = {}
     for own in attributes:
         for name, value in own.items():
             values.setdefault(name, []).append(value)
-    if config.class_field:
-        chosen = [name for name in values if heading(name) == heading(config.class_field)]
+    if options.class_field:
+        chosen = [name for name in values if heading(name) == heading(options.class_field)]
         if not chosen:
             raise BadFile(
-                path, f"has no attribute {config.class_field!r}. Set data.class_field to one of: {some([*values], 12)}."
+                path,
+                f"has no attribute {options.class_field!r}. Set data.class_field to one of: {some([*values], 12)}.",
             )
         return chosen[0]
 
@@ -109,7 +110,7 @@ def class_field(attributes: Sequence[Mapping[str, str]], config: DataConfig, pat
     candidates = certain or likely or (recurring if any_name else [])
     if not candidates and any_name:  # With few objects, no class recurs.
         candidates = [name for name, given in values.items() if not any(map(_has_digit, given))]
-    if len(candidates) > 1 and not config.single_class:
+    if len(candidates) > 1 and not options.single_class:
         choices = " or ".join(f"data.class_field={name}" for name in candidates)
         raise SegtrainError(
             f"{path}: it is unclear which attribute holds the class. Set {choices}; or data.single_class=true."

@@ -5,18 +5,18 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from segtrain import pictures
-from segtrain.config import DataConfig
-from segtrain.console import counted, some
+from segtrain.config.options import DataOptions
 from segtrain.data.layouts.pairing import telling
 from segtrain.data.names import TailIndex, file_of, names_only_a_split, split_named, stem_of
 from segtrain.data.records import SPLITS, Listing, Record
 from segtrain.data.tree import Tree
 from segtrain.errors import BadFile
-from segtrain.files import read_text
+from segtrain.pictures import decoding
+from segtrain.runtime.console import counted, some
+from segtrain.runtime.files import read_text
 
 
-def apply(tree: Tree, listing: Listing, config: DataConfig) -> None:
+def apply(tree: Tree, listing: Listing, options: DataOptions) -> None:
     """Give listed pictures their split. One in several lists is kept from training.
 
     A list may take pictures out of a train folder, unless its own split has a folder too.
@@ -55,7 +55,7 @@ def apply(tree: Tree, listing: Listing, config: DataConfig) -> None:
     unlisted = [record for record in loose if record.split is None]
     labelled = [record.name for record in unlisted if record.labels]
     for path, missing in unmatched.items():
-        if labelled and not (has_train_list and config.unlisted == "skip" and len(missing) < len(labelled) / 2):
+        if labelled and not (has_train_list and options.unlisted == "skip" and len(missing) < len(labelled) / 2):
             # The pictures in no list may be the ones meant, and must not be trained on.
             raise BadFile(
                 path,
@@ -64,12 +64,12 @@ def apply(tree: Tree, listing: Listing, config: DataConfig) -> None:
             )
         listing.pass_over("listed names that match no picture", (f"{file_of(path)}: {line}" for line in missing))
     if has_train_list:
-        settle_unlisted(listing, [record for record in unlisted if record.labels], config, "no split list")
+        settle_unlisted(listing, [record for record in unlisted if record.labels], options, "no split list")
 
 
-def settle_unlisted(listing: Listing, unlisted: list[Record], config: DataConfig, where: str) -> None:
+def settle_unlisted(listing: Listing, unlisted: list[Record], options: DataOptions, where: str) -> None:
     """Where the training pictures are named, the others may be held out for a test, so they are not trained on."""
-    if config.unlisted == "skip":
+    if options.unlisted == "skip":
         listing.leave_out(f"pictures in {where} (data.unlisted=train trains on them)", unlisted)
     elif unlisted:
         listing.decisions.append(f"{counted(len(unlisted), 'image')} in {where} are trained on.")
@@ -108,7 +108,7 @@ class _Finder:
     def _guesses(self, line: str) -> Iterator[list[str]]:
         """The strictest first. A line may go on with the mask's path, or a class."""
         texts = [text.strip("\"' ") for text in (line, re.split(r"[,;\t]", line)[0], line.split()[0])]
-        stems = [os.path.splitext(text)[0] if text.lower().endswith(pictures.EXTENSIONS) else text for text in texts]
+        stems = [os.path.splitext(text)[0] if text.lower().endswith(decoding.EXTENSIONS) else text for text in texts]
         for text, stem in zip(texts, stems):
             yield self._by_name.find(text)[0]
             yield self._by_stem.find(stem)[0]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from segtrain.config import DataConfig
+from segtrain.config.options import DataOptions
 from segtrain.data.layouts import shapes
 from segtrain.data.layouts.locating import Locator
 from segtrain.data.layouts.shapes import BoxesOnly, well_formed
@@ -14,7 +14,7 @@ from segtrain.data.names import file_of, folder_of, words
 from segtrain.data.records import UNCLASSIFIED, Drawn, Labelled, Labels, Listing
 from segtrain.data.tree import Tree
 from segtrain.errors import BadFile
-from segtrain.files import read_json
+from segtrain.runtime.files import read_json
 from segtrain.structures import Size
 
 CLOSING_GAP = 0.1  # A polyline is an outline if its ends are within this share of its size of each other.
@@ -43,11 +43,11 @@ class Regions(Labels):
         return Drawn(None, objects, events=(*events, "shares") if shares else events)
 
 
-def find(tree: Tree, config: DataConfig) -> Listing | None:
+def find(tree: Tree, options: DataOptions) -> Listing | None:
     listing = Listing("VIA JSON", numbered_classes=True)
     files: dict[str, dict[str, list[Region]]] = {}
     first_with: dict[tuple[str, ...], str] = {}
-    for path in [config.annotations] if config.annotations else map(tree.path, tree.ending(".json")):
+    for path in [options.annotations] if options.annotations else map(tree.path, tree.ending(".json")):
         if pictures := _pictures(path, listing):
             other = first_with.setdefault((folder_of(path), *sorted(pictures)), path)
             if files.get(other) == pictures:
@@ -62,10 +62,10 @@ def find(tree: Tree, config: DataConfig) -> Listing | None:
     with well_formed(first, "a region"):
         if {region["shape_attributes"]["name"] for region in regions} == {"rect"}:
             raise BoxesOnly(first)
-        field = shapes.class_field(list(map(_attributes, regions)), config, first, any_name=True)
+        field = shapes.class_field(list(map(_attributes, regions)), options, first, any_name=True)
     if field:
         listing.decisions.append(f"Classes are from the attribute {field!r}.")
-    locator = Locator(tree, listing, given=bool(config.annotations))
+    locator = Locator(tree, listing, given=bool(options.annotations))
     for path, pictures in files.items():
         # VIA lists every picture that was loaded, so one with no region may not have been looked at.
         locator.add(

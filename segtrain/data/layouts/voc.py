@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from segtrain.config import DataConfig
+from segtrain.config.options import DataOptions
 from segtrain.data.label_maps import LabelMap
 from segtrain.data.layouts.mask_files import MaskFile
 from segtrain.data.masks import codes, smoothing
@@ -65,7 +65,7 @@ class ObjectMask(Labels):
         return Drawn(ids.size, objects)
 
 
-def find(tree: Tree, _config: DataConfig) -> Listing | None:
+def find(tree: Tree, _options: DataOptions) -> Listing | None:
     found: dict[str, dict[tuple[str, str], str]] = defaultdict(dict)  # by kind, then by (home folder, name)
     for name in tree.pictures:
         steps, stem = folder_of(name).split("/"), stem_of(name)

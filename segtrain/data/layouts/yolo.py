@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from segtrain.config import DataConfig
+from segtrain.config.options import DataOptions
 from segtrain.data import class_lists
 from segtrain.data.layouts import shapes, split_lists
 from segtrain.data.layouts.pairing import pair
@@ -16,7 +16,7 @@ from segtrain.data.names import TailIndex, file_of, folder_of, split_named, stem
 from segtrain.data.records import SPLITS, Drawn, Labelled, Labels, Listing, Record
 from segtrain.data.tree import Tree
 from segtrain.errors import BadFile
-from segtrain.files import read_text, read_yaml
+from segtrain.runtime.files import read_text, read_yaml
 from segtrain.structures import Size
 
 FILES_SAMPLED = 200
@@ -47,7 +47,7 @@ class PolygonFile(Labels):
         return Drawn(picture_size, objects)
 
 
-def find(tree: Tree, config: DataConfig) -> Listing | None:
+def find(tree: Tree, options: DataOptions) -> Listing | None:
     texts = [name for name in tree.ending(".txt") if not class_lists.is_class_list(name)]
     if not any(_numeric_lines(tree.path(name)) for name in texts):
         return None
@@ -62,7 +62,7 @@ def find(tree: Tree, config: DataConfig) -> Listing | None:
 
     listing = Listing("YOLO polygons", unlabelled_is_background=True)
     settings_path, settings = _settings(tree)
-    names = _names(tree, config, listing, settings_path, settings)
+    names = _names(tree, options, listing, settings_path, settings)
     listing.class_order = list(names.values())
     with well_formed(settings_path, "an entry"):
         splits = _splits(tree, settings)
@@ -80,7 +80,7 @@ def find(tree: Tree, config: DataConfig) -> Listing | None:
             listing.records.append(record)
     if "train" in splits.values():
         unnamed = [one for one in listing.records if one.split in (None, "train") and folder_of(one.name) not in splits]
-        split_lists.settle_unlisted(listing, unnamed, config, f"folders that {file_of(settings_path)} does not name")
+        split_lists.settle_unlisted(listing, unnamed, options, f"folders that {file_of(settings_path)} does not name")
     ids = {class_name: number for number, class_name in names.items()}
     listing.category_ids = {record.split: ids for record in listing.records}
     for name in orphans:
@@ -111,11 +111,11 @@ def _settings(tree: Tree) -> tuple[str, dict[str, Any]]:
     return "", {}
 
 
-def _names(tree: Tree, config: DataConfig, listing: Listing, path: str, settings: dict[str, Any]) -> dict[int, str]:
+def _names(tree: Tree, options: DataOptions, listing: Listing, path: str, settings: dict[str, Any]) -> dict[int, str]:
     """By class number, from 0."""
     listing.consulted.append(path)
-    if config.classes is not None:
-        given = class_lists.from_setting(config.classes)
+    if options.classes is not None:
+        given = class_lists.from_setting(options.classes)
         return given.by_code or dict(enumerate(given.listed))
     if settings:
         with well_formed(path, "its names"):

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from segtrain import pictures
 from segtrain.errors import BadFile, Unreadable
+from segtrain.pictures import decoding
 from segtrain.structures import Mask, Size
 
 COLOUR = 1 << 40
@@ -41,7 +41,7 @@ class Coded(NamedTuple):
 
 def read_codes(path: str | Path) -> Coded:
     is_array = str(path).lower().endswith(".npy")
-    values, _, palette, lossy = pictures.Decoded(_array(path)) if is_array else pictures.decode(path, keep_palette=True)
+    values, _, palette, lossy = decoding.Decoded(_array(path)) if is_array else decoding.decode(path, keep_palette=True)
     if values.dtype.kind == "f":
         if not np.isfinite(values).all() or ((values % 1).any() and not 0 <= values.min() <= values.max() <= 1):
             raise BadFile(path, "holds fractions that are neither ids nor shares from 0 to 1. Save it as integers.")
@@ -157,13 +157,15 @@ def _array(path: str | Path) -> np.ndarray:
     if is_pickled(path):
         raise BadFile(path, PICKLED)
     try:
-        values = np.lib.format.open_memmap(path, "r")  # which refuses objects, and reads nothing but the header yet
+        values: np.ndarray = np.lib.format.open_memmap(
+            path, "r"
+        )  # which refuses objects, and reads nothing but the header yet
     except OSError as error:
         raise Unreadable(path, error) from None
     except Exception:  # A damaged header fails in many ways.
         raise BadFile(path, "is not a whole NumPy array. Save it again with numpy.save.") from None
-    if values.size > pictures.MAX_PIXELS:
-        raise BadFile(path, f"has more than {pictures.MAX_PIXELS:,} values. Cut it into pieces.")
+    if values.size > decoding.MAX_PIXELS:
+        raise BadFile(path, f"has more than {decoding.MAX_PIXELS:,} values. Cut it into pieces.")
     values = values.squeeze() if values.ndim > 2 else values
     is_colour = values.shape[2:] == (3,) and values.dtype == np.uint8 and values.max(initial=0) != 1
     if values.dtype.kind not in "biuf" or not values.size or not (values.ndim == 2 or is_colour):

@@ -13,7 +13,7 @@ from segtrain.data.masks import codes, smoothing
 from segtrain.data.masks.codes import COLOUR
 from segtrain.data.tree import spread
 from segtrain.errors import BadFile
-from segtrain.machine import in_parallel
+from segtrain.runtime.machine import in_parallel
 
 # The values of all masks are counted. Their shapes are studied in a few.
 SHAPES_STUDIED, EDGES_STUDIED = 64, 24

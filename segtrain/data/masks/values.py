@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from segtrain.config import AUTO, DataConfig
-from segtrain.console import some
+from segtrain.config.options import AUTO, DataOptions
 from segtrain.data.label_maps import LabelMap
 from segtrain.data.masks import codes, smoothing
 from segtrain.data.masks.codes import VOC_VOID_COLOUR, code_of, spelled
 from segtrain.data.masks.evidence import Survey, share_in_pieces, study_edges
 from segtrain.data.masks.reading import NO_BACKGROUND, Reading
 from segtrain.errors import SegtrainError
+from segtrain.runtime.console import some
 
 MOST_CLASSES = 1000
 USUAL_ON_VALUES = {1, 255, 65535}
@@ -39,7 +39,7 @@ MANY_IN_A_MASK, MANY_IN_A_LONE_MASK = 30, 10  # more classes than a picture usua
 
 
 def decide(
-    found: Survey, config: DataConfig, label_map: LabelMap | None, class_masks: bool, several_masks: bool
+    found: Survey, options: DataOptions, label_map: LabelMap | None, class_masks: bool, several_masks: bool
 ) -> Reading:
     """The reading that the evidence supports. Raises, naming the overrides, where it supports several.
 
@@ -48,43 +48,45 @@ def decide(
     if not found.masks:
         return Reading(reason="no mask could be read")
     # Choosing classes among the values of one mask says that they are classes.
-    chosen = bool(config.only_classes) and config.masks in (AUTO, "classes") and not several_masks
+    chosen = bool(options.only_classes) and options.masks in (AUTO, "classes") and not several_masks
     chosen &= len(found.pixels) > 2 and not found.lossy
-    background = _background(found, config, label_map, class_masks, chosen)
-    void = _stated_void(found, config, label_map, class_masks)
+    background = _background(found, options, label_map, class_masks, chosen)
+    void = _stated_void(found, options, label_map, class_masks)
     reading = Reading(
         background=background,
         void=void,
         by_colour=found.by_colour,
         smoothed=found.smoothed,
-        forced=config.masks != AUTO,
+        forced=options.masks != AUTO,
     )
-    if soft := _unless_exact(reading, found, config):
-        return _with_inverted(soft, found, config)
+    if soft := _unless_exact(reading, found, options):
+        return _with_inverted(soft, found, options)
 
-    if void is None and config.void == AUTO:
-        void = _likely_void(found, background, config, label_map, chosen)
+    if void is None and options.void == AUTO:
+        void = _likely_void(found, background, options, label_map, chosen)
     values = sorted(found.pixels.keys() - {background, void})
     if class_masks:
         kind, reason = "classes", "the layout says so"
-    elif config.masks != AUTO:
-        kind, reason = str(config.masks), "data.masks says so"
+    elif options.masks != AUTO:
+        kind, reason = str(options.masks), "data.masks says so"
     elif chosen and len(values) > 1:
         kind, reason = "classes", "data.only_classes picks among them"
     elif several_masks and all(np.isin(mask.codes, values).sum() <= 1 for mask in found.masks):
         kind, reason = "binary", "each file holds one value besides the background"
     else:
         in_pieces = share_in_pieces(found, background, void) if len(values) > 1 else 0.0
-        kind, reason = _kind(found, values, in_pieces, label_map, config.single_class)
+        kind, reason = _kind(found, values, in_pieces, label_map, options.single_class)
     reading = replace(reading, kind=kind, reason=reason, void=void)
     if kind == "classes":
-        return replace(reading, names=_class_names(found, values, label_map, config))
-    return _with_inverted(reading, found, config) if kind == "binary" else reading
+        return replace(reading, names=_class_names(found, values, label_map, options))
+    return _with_inverted(reading, found, options) if kind == "binary" else reading
 
 
-def _background(found: Survey, config: DataConfig, label_map: LabelMap | None, class_masks: bool, chosen: bool) -> int:
-    if config.background != AUTO:
-        code = code_of(config.background)
+def _background(
+    found: Survey, options: DataOptions, label_map: LabelMap | None, class_masks: bool, chosen: bool
+) -> int:
+    if options.background != AUTO:
+        code = code_of(options.background)
         if code != 0 and code not in found.pixels:
             held = some([spelled(value) for value, _ in found.pixels.most_common()], 8)
             raise SegtrainError(
@@ -93,7 +95,7 @@ def _background(found: Survey, config: DataConfig, label_map: LabelMap | None, c
         return code
     if chosen:  # All that is not chosen becomes background, and 0 may be chosen too.
         zero = {"0", label_map.by_code.get(0, "0").casefold() if label_map else "0"}
-        return NO_BACKGROUND if zero & {str(name).casefold() for name in config.only_classes or ()} else 0
+        return NO_BACKGROUND if zero & {str(name).casefold() for name in options.only_classes or ()} else 0
     if class_masks:
         return 0
 
@@ -118,17 +120,17 @@ def _background(found: Survey, config: DataConfig, label_map: LabelMap | None, c
     return 0
 
 
-def _stated_void(found: Survey, config: DataConfig, label_map: LabelMap | None, class_masks: bool) -> int | None:
+def _stated_void(found: Survey, options: DataOptions, label_map: LabelMap | None, class_masks: bool) -> int | None:
     """By the settings, the layout or the label map."""
-    if config.void != AUTO:
-        return None if config.void is None else code_of(config.void)
+    if options.void != AUTO:
+        return None if options.void is None else code_of(options.void)
     if class_masks and 255 in found.pixels and len(found.pixels) > 2:
         return 255
     return label_map.void if label_map else None
 
 
 def _likely_void(
-    found: Survey, background: int, config: DataConfig, label_map: LabelMap | None, chosen: bool
+    found: Survey, background: int, options: DataOptions, label_map: LabelMap | None, chosen: bool
 ) -> int | None:
     """255 or -1 beside small ids is often "ignore", and sometimes a class."""
     values = sorted(found.pixels.keys() - {background})
@@ -136,7 +138,7 @@ def _likely_void(
         return VOC_VOID_COLOUR
     if 255 in values and found.palette().get(255) == VOC_VOID_COLOUR:
         return 255
-    if len(values) < 2 or config.masks == "binary":
+    if len(values) < 2 or options.masks == "binary":
         return None
     highest_small_id = min(ID_GAPS * len(values) + SPARE_IDS, 253)  # With 254 in use, 255 is just the next id.
     if values[0] < 0:
@@ -149,7 +151,7 @@ def _likely_void(
     if (not beside and len(values) == 2) or (label_map and odd in label_map.by_code):
         return None
     if chosen:
-        return None if str(odd) in map(str, config.only_classes or ()) else odd
+        return None if str(odd) in map(str, options.only_classes or ()) else odd
     see = f" (see {beside[0]})" if beside else ""
     raise SegtrainError(
         f"The masks hold {odd} beside small ids{see}. If it marks pixels to ignore, set data.void={odd}; "
@@ -157,7 +159,7 @@ def _likely_void(
     )
 
 
-def _unless_exact(reading: Reading, found: Survey, config: DataConfig) -> Reading | None:
+def _unless_exact(reading: Reading, found: Survey, options: DataOptions) -> Reading | None:
     """None if the values can be taken as they are. Spoilt masks of one shade are cut; any others are refused."""
     if found.smoothed and not found.lossy:
         return None
@@ -171,7 +173,7 @@ def _unless_exact(reading: Reading, found: Survey, config: DataConfig) -> Readin
     can_be_cut &= found.lossy or len(found.pixels) > LEAST_SOFT_VALUES
     shades = np.concatenate([np.zeros(0), *(one.shades for one in studied)])
     one_shade = _is_one_shade(studied, shades, peak)
-    if can_be_cut and (config.masks == "binary" or (config.masks == AUTO and one_shade)):
+    if can_be_cut and (options.masks == "binary" or (options.masks == AUTO and one_shade)):
         cause = "they are saved lossily" if found.lossy else "their other values are blur or noise round one shade"
         rings = sum(one.on_a_slope for one in studied) < LEAST_ON_A_SLOPE * sum(one.between for one in studied)
         dimmest = peak if one_shade or not len(shades) else np.quantile(shades, MOST_OTHER_SHADES)
@@ -181,7 +183,7 @@ def _unless_exact(reading: Reading, found: Survey, config: DataConfig) -> Readin
             cut=max(float(dimmest), LEAST_BRIGHTNESS) / 2,
             noisy=rings and bool(spoilt),
         )
-    if not found.lossy and (config.smoothed is False or config.masks == "binary"):
+    if not found.lossy and (options.smoothed is False or options.masks == "binary"):
         return None
 
     remedies = ["Export them again as PNG, and resize them only by nearest neighbour."]
@@ -201,7 +203,7 @@ def _is_one_shade(studied: list[smoothing.Edges], shades: np.ndarray, peak: int)
     """Whether the objects' flat areas all have one brightness and one hue."""
     if len(shades):
         usual = np.median(shades)
-        others = np.count_nonzero(np.abs(shades - usual) > SAME_SHADE * peak)
+        others = int(np.count_nonzero(np.abs(shades - usual) > SAME_SHADE * peak))
         if usual < LEAST_USUAL_SHADE * peak:
             others = len(shades)
         if others > MOST_OTHER_SHADES * sum(one.raised for one in studied):
@@ -210,11 +212,12 @@ def _is_one_shade(studied: list[smoothing.Edges], shades: np.ndarray, peak: int)
     return not len(hues) or (np.abs(hues - np.median(hues, 0)).max(1) > SAME_HUE).mean() <= MOST_OTHER_HUES
 
 
-def _with_inverted(reading: Reading, found: Survey, config: DataConfig) -> Reading:
+def _with_inverted(reading: Reading, found: Survey, options: DataOptions) -> Reading:
     """Inverted masks stand apart from the rest. Where objects just vary in size, masks of every fullness occur."""
-    if config.inverted is False:
+    if options.inverted is False:
         return reading
-    full, between = [], 0
+    full: list[str] = []
+    between = 0
     for mask in found.masks:
         inside = reading.foreground(mask.codes, mask.lossy)
         border = mask.border[inside].sum() / mask.border.sum()
@@ -223,8 +226,8 @@ def _with_inverted(reading: Reading, found: Survey, config: DataConfig) -> Readi
         elif border > CLEAR_BORDER:
             between += 1
     stand_apart = 2 * between < len(full) <= len(found.masks) / 2
-    if config.inverted is True or stand_apart:
-        return replace(reading, inverted=frozenset(full), turn_back=config.inverted is True)
+    if options.inverted is True or stand_apart:
+        return replace(reading, inverted=frozenset(full), turn_back=options.inverted is True)
     return reading
 
 
@@ -279,12 +282,12 @@ def _kind(
     )
 
 
-def _class_names(found: Survey, values: list[int], label_map: LabelMap | None, config: DataConfig) -> dict[int, str]:
-    if len(values) > MOST_CLASSES and not config.single_class:
+def _class_names(found: Survey, values: list[int], label_map: LabelMap | None, options: DataOptions) -> dict[int, str]:
+    if len(values) > MOST_CLASSES and not options.single_class:
         raise SegtrainError(
             f"The masks hold {len(values):,} values, and {MOST_CLASSES:,} classes is the limit. "
             "If each is an object, set data.masks=instances."
         )
-    if label_map and (config.only_classes or not config.single_class):
+    if label_map and (options.only_classes or not options.single_class):
         return label_map.names_for(values, found.palette())
     return {value: spelled(value) for value in values}

@@ -1,0 +1,1 @@
+"""One file for each command: a function from settings to a result."""

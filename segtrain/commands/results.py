@@ -1,0 +1,79 @@
+"""What `train` and `evaluate` end with: a table, the JSON files and the report."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from segtrain.checkpoint import DataRecord, Progress
+from segtrain.data.dataset import Images
+from segtrain.evaluation.evaluator import Evaluation
+from segtrain.evaluation.matches import Matches
+from segtrain.evaluation.mistakes import Mistakes, sort_mistakes
+from segtrain.report.scores_page import scores_page
+from segtrain.runtime.console import figure, log, table
+
+FILES = "predictions.json", "ground_truth.json", "report.html", "metrics.json"  # A run that has the last is finished.
+COLUMNS = "AP", "AP50", "AP75", "APs", "APm", "APl"
+MOST_CLASSES_SHOWN = 20
+
+
+class Summary(NamedTuple):
+    metrics: dict[str, Any]
+    mistakes: Mistakes | None  # if the results have masks
+    files: dict[str, str]  # the text of each, in the order to write them
+
+
+def summarised(found: Evaluation, about: str, progress: Progress | None) -> Summary:
+    """`about` says what was scored."""
+    metrics: dict[str, Any] = found.scored.metrics | {"scored": about}
+    mistakes = None
+    if found.scored.mask_scorer:
+        matches = Matches.of(found.scored)
+        mistakes = sort_mistakes(found.scored, matches, found.threshold)
+        interval = matches.interval()
+        metrics["segm_AP_interval"] = list(interval) if interval else None
+        metrics["at_threshold"] = {
+            "score_threshold": mistakes.threshold,
+            "precision": mistakes.precision,
+            "recall": mistakes.recall,
+            **mistakes.counts,
+        }
+    if progress:
+        metrics["train"] = {"steps": progress.steps, "images": progress.images, "seconds": progress.seconds}
+    texts = [
+        json.dumps(found.results, allow_nan=False) + "\n",
+        json.dumps(found.truth, allow_nan=False) + "\n",
+        scores_page(metrics, found.scored, mistakes, found.images, progress),
+        json.dumps(metrics, indent=2, allow_nan=False) + "\n",
+    ]
+    return Summary(metrics, mistakes, dict(zip(FILES, texts)))
+
+
+def announce(summary: Summary, folder: Path) -> None:
+    metrics, mistakes = summary.metrics, summary.mistakes
+    kinds = {name: metrics[key] for name, key in (("mask", "segm"), ("box", "bbox")) if metrics[key]}
+    log.info(f"\nScored {metrics['scored']}.")
+    rows = [(name, *(figure(scores[column]) for column in COLUMNS)) for name, scores in kinds.items()]
+    log.info(table([("", *COLUMNS), *rows]))
+    name, scores = next(iter(kinds.items()))
+    per_class = [(text, figure(value)) for text, value in scores["per_class"].items() if value is not None]
+    if 1 < len(per_class) <= MOST_CLASSES_SHOWN:
+        log.info(table([("class", f"{name} AP"), *per_class]))
+    if interval := metrics.get("segm_AP_interval"):
+        log.info(f"Mask AP is within {interval[0]:.3f} to {interval[1]:.3f} on 95% of resamples of these images.")
+    if mistakes:
+        log.info(
+            f"Scores over {mistakes.threshold:.2f} give precision {figure(mistakes.precision)} and recall "
+            f"{figure(mistakes.recall)}."
+        )
+    log.info(f"Report: {folder / 'report.html'}")
+
+
+def described(images: Images, which: str, record: DataRecord) -> str:
+    """`which` images these are, and how many of them trained the model."""
+    seen = int(np.isin(images.digests, record.history("").train).sum())
+    if seen:
+        return f"{which} ({len(images)} images; {seen} of them are training images, so this is not a validation score)"
+    return f"{which} ({len(images)} images)"

@@ -1,0 +1,243 @@
+"""`segtrain train`: settle the folder, the data and the plan; train; publish the results."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from segtrain.checkpoint import Checkpoint, DataRecord, checkpoint_file, is_checkpoint
+from segtrain.commands import results
+from segtrain.config.options import AUTO, LENGTH_KEYS, Options
+from segtrain.config.run_config import RunConfig
+from segtrain.data.dataset import DataSet, open_data
+from segtrain.data.scan import located
+from segtrain.data.splits import NO_HISTORY, History
+from segtrain.errors import SegtrainError
+from segtrain.model import weights
+from segtrain.model.spec import ModelSpec
+from segtrain.prediction.detector import engine_of
+from segtrain.runtime import devices
+from segtrain.runtime.console import duration, log, log_silenced, table
+from segtrain.runtime.distributed import World, joined
+from segtrain.runtime.files import write_text
+from segtrain.runtime.outputs import output_folder
+from segtrain.runtime.stopping import Invocation, StopRequest
+from segtrain.training import preflight
+from segtrain.training.cost import Hardware
+from segtrain.training.plan import plan
+from segtrain.training.run_folder import RunFolder
+from segtrain.training.trainer import Best, Setup, Trainer, is_over, out_of_patience, share_done
+
+SAMPLE_MINUTES = 2.5
+_ORIGINS = {"coco": "torchvision's COCO weights", "imagenet": "the ImageNet backbone", "none": "random weights"}
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    dir: Path
+    checkpoint: Path  # best.pt
+    metrics: dict[str, Any]  # of best.pt, as in metrics.json
+
+
+def train(options: Options, stop: StopRequest | None = None, invocation: Invocation | None = None) -> Run:
+    device, invocation = devices.choose_device(options.device), invocation or Invocation()
+    with devices.using(device), joined(device) as world, log_silenced(not world.leads), ExitStack() as stack:
+        setup = world.from_leader(lambda: _prepare(options, device, world.size, invocation, stack))
+        if isinstance(setup, Run):
+            return setup
+        trainer, data = Trainer(setup, device, world, stop or StopRequest()), setup.data
+        del setup  # Its weights have been copied.
+        folder, hardware = trainer.folder, devices.describe(device)
+        world.on_leader(lambda: folder.write_records(trainer.settings, data, invocation, hardware, world.size))
+        log.info(f"Computing in {trainer.config.machine.precision}. Watch with: tensorboard --logdir {folder.path}")
+        best = trainer.fit()
+        return _publish(trainer, best, world)
+
+
+def first_weights(choice: str, model_name: str) -> tuple[weights.Start, History]:
+    """What `model.weights` stands for, downloaded if need be, and the pictures that it has seen."""
+    choice = weights.settle_choice(choice, model_name)
+    if choice in weights.PUBLISHED:
+        return weights.published(choice, model_name), NO_HISTORY
+    path = str(checkpoint_file(choice).resolve())
+    content = weights.read_tensors(path)
+    if not is_checkpoint(content):
+        return weights.from_state_dict(path, content), NO_HISTORY
+    saved = Checkpoint.from_content(content, path)
+    start = weights.Start(path, saved.model, saved.spec.frozen_norm, saved.spec.norm_eps, saved.spec.class_names)
+    return start, saved.data.history("the first weights")
+
+
+def _prepare(
+    options: Options, device: torch.device, ranks: int, invocation: Invocation, stack: ExitStack
+) -> Setup | Run:
+    """On rank 0 alone. A run that is finished already comes back as it is."""
+    folder = _claim_folder(options, stack)
+    saved, best = None, None
+    if folder.holds_run():
+        saved, best = folder.checkpoints()
+        options = folder.resumed_options(options, saved)
+    elif not (options.data.root or options.data.annotations or any(options.flat()[key] for key in LENGTH_KEYS)):
+        options = options.updated({"train.max_minutes": SAMPLE_MINUTES})
+
+    origin: weights.Start | Checkpoint
+    if saved:
+        origin, history = saved, saved.data.history("")
+        data = open_data(options.data, History(saved.data.inherited.numpy(), history.val, "the first weights"))
+        folder.require_same_data(data, saved)
+        data = data.as_recorded(history)
+    else:
+        data = open_data(options.data)  # before any download, so that a wrong path fails at once
+        origin, history = first_weights(options.model.weights, options.model.name)
+        data = data.after(history)
+        fell_back = options.model.weights == AUTO and origin.source == "imagenet"
+        options = options.updated({"model.weights": origin.source})
+    options = options.model_copy(update={"data": data.options})
+    data.announce()
+
+    trained_heads = isinstance(origin, Checkpoint) or origin.has_heads
+    made = plan(options, *preflight.profiles(data), Hardware.of(device, ranks, options), trained_heads)
+    config, images = made.config, len(data.splits["train"])
+    if isinstance(origin, Checkpoint):
+        metrics = folder.published_metrics(origin.step)
+        if metrics and best and is_over(origin.progress, config, images):
+            log.info(
+                f"The run in {folder.path} is finished; there is nothing to do. To train it on, "
+                "add a larger train.max_steps or train.max_minutes (and train.patience=null, if that stopped it)."
+            )
+            return Run(folder.path, folder.best, metrics)
+        log.info(f"Resuming from step {origin.step}.")
+        _announce_device(options, device, ranks, made.seconds * (1 - share_done(origin.progress, config, images)))
+        spec, record = origin.spec, origin.data
+    else:
+        log.info(_origin_line(config))
+        if fell_back:
+            log.info("The COCO weights, which learn faster, could not be had; `segtrain download` says why.")
+        _announce_device(options, device, ranks, made.seconds)
+        log.info(f"Plan:\n{table(made.rows())}")
+        for line in preflight.thin_object_warnings(data.splits["train"]):
+            log.warning(line)
+        spec, record = _spec(config, data, origin), _data_record(data)
+    return Setup(
+        folder=folder,
+        config=config,
+        settings=options.flat() | config.as_settings(),
+        data=data,
+        data_record=record,
+        spec=spec,
+        origin=origin,
+        best=Best(best.mask_ap or 0.0, best.step) if best else None,
+        resume_command=invocation.to_resume(folder.path),
+    )
+
+
+def _claim_folder(options: Options, stack: ExitStack) -> RunFolder:
+    """The run's folder, locked and logged to for as long as `stack` lasts."""
+    wanted = options.run.dir
+    if options.resume == AUTO and not wanted:
+        raise SegtrainError("resume=auto needs a folder to look in. Add run.dir=DIR.")
+    if options.resume and options.resume != AUTO:
+        folder = RunFolder(Path(options.resume).expanduser().resolve())
+        if not folder.holds_run():
+            raise SegtrainError(f"resume={options.resume} holds no run. Give the folder that has config.yaml in it.")
+        if wanted and Path(wanted).expanduser().resolve() != folder.path:
+            raise SegtrainError(f"A resumed run stays in {folder.path}. Leave run.dir out, or copy the folder first.")
+    else:
+        data = located(options.data)
+        folder = RunFolder(output_folder(wanted, "train", [data.root, data.val_root]))
+        if not wanted:
+            stack.callback(folder.remove_if_unused)
+    stack.enter_context(folder.locked())
+    if not folder.holds_run():
+        folder.require_free()
+    elif not options.resume:
+        raise SegtrainError(
+            f"{folder.path} holds a run already. Add resume=auto to go on with it, or set another run.dir."
+        )
+    stack.enter_context(folder.logging_here())
+    return folder
+
+
+def _spec(config: RunConfig, data: DataSet, start: weights.Start) -> ModelSpec:
+    model = config.model
+    return ModelSpec(
+        class_names=data.all.class_names,
+        name=model.name,
+        frozen_norm=start.frozen_norm,
+        norm_eps=start.norm_eps,
+        trainable_layers=model.trainable_layers,
+        anchor_sizes=tuple(model.anchor_sizes),
+        anchor_ratios=tuple(model.anchor_ratios),
+        proposals=model.proposals,
+        test_proposals=model.test_proposals,
+        box_rois=model.box_rois,
+        positive_fraction=model.positive_fraction,
+        mask_rois=model.mask_rois,
+        max_detections=model.max_detections,
+        mask_geometry="aligned" if model.engine == "fast" else "stock",
+        resize=config.resize,
+        intensity=data.all.intensity,
+        tile_size=config.validation.tile_size,
+        tile_overlap=config.validation.tile_overlap,
+    )
+
+
+def _data_record(data: DataSet) -> DataRecord:
+    train, val = data.splits["train"], data.splits["val"]
+    fullest = int(train.catalog.images["count"][train.indices].argmax())
+    return DataRecord(
+        fingerprint=data.all.catalog.fingerprint(),
+        category_ids=val.category_ids,
+        example={
+            "path": os.path.relpath(train.path(fullest), data.options.root),
+            "digest": int(train.digests[fullest]),
+        },
+        train=torch.from_numpy(train.digests.copy()),
+        val=torch.from_numpy(val.digests.copy()),
+        inherited=torch.from_numpy(np.unique(data.history.train)),
+    )
+
+
+def _announce_device(options: Options, device: torch.device, ranks: int, seconds: float) -> None:
+    where = devices.describe(device) if ranks == 1 else f"{ranks} x {devices.describe(device)}"
+    line = f"Training on {where}, for roughly {duration(seconds)}."
+    if options.device == AUTO and device.type == "cpu":
+        line += f" No GPU is usable: {devices.why_no_gpu()}."
+    log.info(line)
+
+
+def _origin_line(config: RunConfig) -> str:
+    return f"First weights: {_ORIGINS.get(config.model.weights, config.model.weights)}."
+
+
+def _publish(trainer: Trainer, best: Best, world: World) -> Run:
+    """The results describe best.pt."""
+    folder, patience = trainer.folder, trainer.config.loop.patience
+    if out_of_patience(trainer.progress, patience):
+        log.info(f"Stopped early: mask AP has not risen in {patience} validations.")
+    found = best.evaluation
+    if found is None:
+        saved = world.from_leader(lambda: Checkpoint.load(folder.best))
+        found = trainer.evaluate(engine_of(saved, trainer.engine.device))
+    if found is None:
+        raise KeyboardInterrupt  # A signal came during the last step. The run is saved, and resuming publishes it.
+
+    def write() -> dict[str, Any]:
+        which = f"best.pt, from step {best.step}, on the validation split"
+        about = results.described(trainer.evaluator.images, which, trainer.data_record)
+        summary = results.summarised(found, about, trainer.progress)
+        for name, content in summary.files.items():
+            write_text(folder.path / name, content)
+        results.announce(summary, folder.path)
+        return summary.metrics
+
+    metrics = world.from_leader(write)
+    log.info(f"Model: {folder.best}")
+    log.info(_origin_line(trainer.config))
+    return Run(folder.path, folder.best, metrics)

@@ -1,0 +1,40 @@
+"""Which settings each command takes. One that is typed for a command that would ignore it is refused."""
+
+from collections.abc import Iterable
+
+from segtrain.config.options import SIZE_KEYS, TYPES, Options, defaults
+from segtrain.errors import SegtrainError
+
+_ALL = frozenset(TYPES)
+_ONLY_FOR_SPLITTING = {"data.val_fraction", "data.split_seed", "data.group"}
+_READING = frozenset(key for key in TYPES if key.startswith("data.")) - {*SIZE_KEYS, *_ONLY_FOR_SPLITTING}
+_LIMITS = frozenset({"model.max_detections", "model.test_proposals", "predict.score_threshold"})
+_INFERENCE = _LIMITS | {"checkpoint", "device", "model.engine", "predict.amp", "predict.tile_size", "predict.flip"}
+_TRAIN = _ALL - {"checkpoint", "predictions", "input", "format", "data.split", "predict.overlays", "predict.masks"}
+_SCORING_A_FILE = frozenset(
+    "predictions run.dir data.annotations data.val_annotations model.max_detections evaluate.scorer "
+    "predict.score_threshold".split()
+)
+
+SCOPES = {
+    "train": _TRAIN,
+    "check": _TRAIN - {"resume"},
+    "evaluate": _INFERENCE | _READING | _SCORING_A_FILE,
+    "predict": _INFERENCE | {"input", "run.dir", "predict.overlays", "predict.masks"},
+    "export": _LIMITS | {"checkpoint", "format", "run.dir"},
+    "download": frozenset({"model.name", "model.weights"}),
+}
+
+
+def require_in_scope(command: str, options: Options, typed: Iterable[str]) -> None:
+    """The default value asks for nothing, and what uses no device does run on the CPU."""
+    scope, values = SCOPES[command], options.flat()
+    if command == "evaluate" and options.predictions and not options.checkpoint:
+        command, scope = "evaluate with predictions=", _SCORING_A_FILE
+    for key in sorted(set(typed) - scope):
+        if values[key] == defaults()[key] or (key, values[key]) == ("device", "cpu"):
+            continue
+        takers = [name for name, keys in SCOPES.items() if key in keys and not command.startswith(name)]
+        why = "A checkpoint resizes pictures as it was trained to. " if key in SIZE_KEYS else ""
+        home = f"It is a setting of {' and '.join(takers)}. " if takers else ""
+        raise SegtrainError(f"{command} does not use {key}. {why}{home}Leave it out.")

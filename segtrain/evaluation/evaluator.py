@@ -1,0 +1,116 @@
+"""Scoring a model on labelled images, for validation and for `evaluate` alike."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from segtrain.data.dataset import Images
+from segtrain.data.records import OBJECT
+from segtrain.errors import SegtrainError
+from segtrain.evaluation.matches import UNMEASURED_THRESHOLD, Matches
+from segtrain.evaluation.scoring import Scored, score
+from segtrain.prediction.detector import Detector
+from segtrain.prediction.formats import coco_entries
+from segtrain.rle import Entry
+from segtrain.runtime.console import log, progress, some
+from segtrain.runtime.distributed import World
+from segtrain.runtime.machine import read_ahead
+from segtrain.runtime.stopping import StopRequest
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """COCO results, their truth and their scores. `images` are None where only a file was scored."""
+
+    truth: dict[str, Any]
+    results: list[Entry]
+    scored: Scored
+    threshold: float  # of scores, above which detections are shown and counted
+    images: Images | None = None
+
+    @classmethod
+    def of(
+        cls,
+        truth: dict[str, Any],
+        results: list[Entry],
+        limit: int,
+        scorer: str,
+        threshold: float | None,
+        images: Images | None = None,
+    ) -> "Evaluation":
+        """Without a `threshold`, the one with the best F1 is taken."""
+        scored = score(truth, results, limit, scorer)
+        if threshold is None:
+            threshold = Matches.of(scored).best_threshold() if scored.mask_scorer else UNMEASURED_THRESHOLD
+        return cls(truth, results, scored, threshold, images)
+
+    @property
+    def mask_ap(self) -> float:
+        return self.scored.metrics["segm"]["AP"] or 0.0
+
+    @property
+    def box_ap(self) -> float:
+        return self.scored.metrics["bbox"]["AP"] or 0.0
+
+
+class DatasetEvaluator:
+    """Holds the truth of some images as COCO entries. Only RLE is kept of what a model finds in them."""
+
+    def __init__(self, images: Images, model_classes: list[str], scorer: str = "hotcoco") -> None:
+        self.images, self.scorer = images, scorer
+        names = _as_the_model_names_them(images.class_names, model_classes)
+        ids = dict(zip(names, images.category_ids))
+        self._model_ids = [ids.get(name) for name in model_classes]
+        known = [ids[name] if name in model_classes else None for name in names]
+        self.truth: dict[str, Any] = {
+            "info": {"description": "Ground truth, as segtrain read it"},
+            "images": [],
+            "categories": [{"id": number, "name": name} for name, number in zip(names, known) if number is not None],
+            "annotations": [],
+        }
+        for i, image_id in enumerate(images.ids):
+            height, width = images.size(i)
+            self.truth["images"].append({"id": image_id, "file_name": images.name(i), "height": height, "width": width})
+            for entry in coco_entries(images.truth(i), (height, width), image_id, known):
+                del entry["score"]
+                self.truth["annotations"].append({"id": len(self.truth["annotations"]) + 1, **entry})
+
+    def evaluate(
+        self, detector: Detector, threshold: float | None, world: World | None = None, stop: StopRequest | None = None
+    ) -> Evaluation | None:
+        """The same on every rank, and None if any was stopped. Shares are not padded, so no image counts twice."""
+        world, request, count = world or World(), stop or StopRequest(), len(self.images)
+        positions = range(world.rank, count, world.size)
+        own = world.together(lambda: self._results(detector, positions, request))
+        by_image = {i: entries for share in world.gather(own) for i, entries in share.items()}
+        if len(by_image) < count:
+            return None
+        results = [entry for i in range(count) for entry in by_image[i]]
+        limit = detector.inference.limits.detections
+        return Evaluation.of(self.truth, results, limit, self.scorer, threshold, self.images)
+
+    def _results(self, detector: Detector, positions: range, stop: StopRequest) -> dict[int, list[Entry]]:
+        images, results = self.images, {}
+        for i, picture in zip(positions, progress(read_ahead(images.picture, positions), "Scoring", len(positions))):
+            if stop.signal_number:
+                break
+            found = detector(picture).instances[: detector.inference.limits.detections]
+            entries = coco_entries(found, images.size(i), images.ids[i], self._model_ids)
+            results[i] = [entry | {"file_name": images.name(i)} for entry in entries]
+        return results
+
+
+def _as_the_model_names_them(own: list[str], model_classes: list[str]) -> list[str]:
+    """Classes match by name, in any letter case. A single class with no name matches any single class."""
+    if len(own) <= len(model_classes) == 1 and (not own or OBJECT in own + model_classes):
+        return model_classes[: len(own)]
+    folded = {name.casefold(): name for name in model_classes if name not in own}
+    names = [name if name in model_classes else folded.pop(name.casefold(), name) for name in own]
+    unknown = [name for name in names if name not in model_classes]
+    if len(unknown) == len(names):
+        raise SegtrainError(
+            f"The data's classes ({some(own, 6) or 'none'}) are not the model's ({some(model_classes, 6)}). "
+            "Give them the same names with data.classes, or join them with data.single_class=true."
+        )
+    if unknown:
+        log.warning(f"The model does not know these classes, which are left out of the scores: {some(unknown, 12)}")
+    return names

@@ -1,0 +1,1 @@
+"""Decoding pictures, and drawing on them."""

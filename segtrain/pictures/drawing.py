@@ -1,0 +1,74 @@
+"""Objects drawn over their picture."""
+
+import colorsys
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+from scipy import ndimage
+
+from segtrain.pictures import decoding
+from segtrain.structures import Instances, Size, scaled
+
+MOST_CAPTIONS = 12  # past this many objects, captions would hide the picture
+SMALLEST_VIEW, LARGEST_VIEW = 512, 4096
+_GREY = (150, 150, 150)
+
+
+def colour(number: int) -> tuple[int, int, int]:
+    """A bright colour, far in hue from those of the numbers next to it."""
+    red, green, blue = colorsys.hsv_to_rgb((0.55 + 0.381966 * (number - 1)) % 1, 0.85 - 0.25 * (number // 8 % 2), 1)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def overlay(
+    picture: Image.Image,
+    found: Instances,
+    class_names: list[str],
+    long_side: int | None = None,
+    grid: Size | None = None,
+    scores: bool = False,
+) -> Image.Image:
+    """Tint and outline each object: by class, or one by one if there is a single class. Crowds are grey.
+
+    `grid` is the size that the masks were drawn at, if not the picture's.
+    """
+    own = picture.height, picture.width
+    size = scaled(own, long_side / max(own)) if long_side else own
+    canvas = np.array(decoding.resample(picture, size))
+    masks = [mask.resized(grid or own, size) for mask in found.masks]
+    shades = [
+        _GREY if crowd else colour(label if len(class_names) > 1 else i)
+        for i, (label, crowd) in enumerate(zip(found.labels.tolist(), found.crowd))
+    ]
+    for mask, shade in sorted(zip(masks, shades), key=lambda pair: -pair[0].pixels.size):
+        inside, region = mask.pixels.astype(bool), canvas[mask.slices]
+        region[inside] = 0.75 * region[inside] + 0.25 * np.array(shade)
+        region[inside & ~ndimage.binary_erosion(inside, iterations=1 + (min(inside.shape) > 48))] = shade
+
+    image = Image.fromarray(canvas)
+    if len(found) <= MOST_CAPTIONS and (scores or len(class_names) > 1):
+        text_size = max(11, max(size) // 36)
+        pen, font = ImageDraw.Draw(image), ImageFont.load_default(text_size)
+        for mask, shade, label, score in zip(masks, shades, found.labels.tolist(), found.scores):
+            if label and mask.pixels.size:
+                words = class_names[label - 1].split() if len(class_names) > 1 else []
+                if scores:
+                    words.append(f"{score:.2f}")
+                corner, caption = (mask.x + 2, max(mask.y - text_size, 0)), " ".join(words)
+                left, top, right, bottom = pen.textbbox(corner, caption, font)
+                pen.rectangle((left - 2, top - 2, right + 1, bottom + 1), shade)
+                pen.text(corner, caption, "black" if shade[1] > 110 else "white", font)
+    return image
+
+
+def for_viewing(picture: Image.Image, found: Instances, class_names: list[str]) -> Image.Image:
+    """Predictions with their scores, at a size that a screen shows well."""
+    long_side = min(max(*picture.size, SMALLEST_VIEW), LARGEST_VIEW)
+    return overlay(picture, found, class_names, long_side, scores=True)
+
+
+def side_by_side(left: Image.Image, right: Image.Image, gap: int = 6) -> Image.Image:
+    both = Image.new("RGB", (left.width + gap + right.width, max(left.height, right.height)), "white")
+    both.paste(left)
+    both.paste(right, (left.width + gap, 0))
+    return both

@@ -1,0 +1,1 @@
+"""The machine around a command: devices, processes, files and the console."""

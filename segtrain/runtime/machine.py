@@ -1,0 +1,88 @@
+"""What this process may use of the machine. Nothing here needs torch."""
+
+import ctypes
+import math
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from segtrain.errors import SegtrainError
+from segtrain.runtime.console import progress
+
+LINUX = sys.platform == "linux"
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Cores that this process may keep busy: its affinity, within a container's CPU limit."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, v1
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            quota, period = map(int, " ".join((cgroup / name).read_text() for name in names).split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def follow_parent(_worker: int = 0) -> None:
+    """In a worker process: leave Ctrl-C to the parent, and die with it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if LINUX:
+        parent_death_signal = 1
+        ctypes.CDLL(None).prctl(parent_death_signal, signal.SIGKILL)
+
+
+def in_parallel(job: Callable[[Item], Result], items: Sequence[Item], label: str) -> Iterator[Result]:
+    """`map` over all usable cores, in order, with a progress bar."""
+    cores = min(usable_cores(), 32)
+    if cores == 1 or len(items) < 32 or multiprocessing.current_process().daemon:
+        yield from progress(map(job, items), label, len(items))
+        return
+    results: Iterable[Result]
+    pool: ProcessPoolExecutor | ThreadPoolExecutor
+    if LINUX:  # Forked workers inherit the job and the items, so only indices and results are sent.
+        pool = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _adopt, (job, items))
+        results = pool.map(_work, range(len(items)), chunksize=min(64, len(items) // (8 * cores) + 1))
+    else:
+        pool = ThreadPoolExecutor(cores)
+        results = pool.map(job, items)
+    try:
+        yield from progress(results, label, len(items))
+    except BrokenExecutor:
+        raise SegtrainError(
+            f"{label} stopped, because a worker process was killed. Memory may have run out: free some."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def read_ahead(job: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map`, with the next result made in a thread while the caller works on this one."""
+    with ThreadPoolExecutor(1) as thread:
+        waiting = None
+        for item in items:
+            ready, waiting = waiting, thread.submit(job, item)
+            if ready:
+                yield ready.result()
+        if waiting:
+            yield waiting.result()
+
+
+_inherited: dict[str, Any] = {}
+
+
+def _adopt(job: Callable[[Any], Any], items: Sequence[Any]) -> None:
+    follow_parent()
+    _inherited.update(job=job, items=items)
+
+
+def _work(index: int) -> Any:
+    return _inherited["job"](_inherited["items"][index])

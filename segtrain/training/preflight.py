@@ -1,0 +1,174 @@
+"""Before the first step: whether the data can be trained on, and whether the engine and the batch suit the device."""
+
+import gc
+import math
+import os
+import shutil
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from segtrain.batch import Batch
+from segtrain.config.run_config import RunConfig
+from segtrain.data.dataset import DataSet, Images
+from segtrain.data.profile import Profile
+from segtrain.errors import SegtrainError
+from segtrain.model import mask_geometry
+from segtrain.model.engine import Engine
+from segtrain.model.fast import FastEngine
+from segtrain.model.parity import check_engine, random_sample
+from segtrain.runtime.console import log
+from segtrain.runtime.devices import autocast
+from segtrain.runtime.distributed import World
+from segtrain.structures import Mask, Size
+
+MOST_TUNED_SHAPES = 8  # cuDNN tunes every convolution anew for each
+PAD_TO, PAD_WHOLE_IMAGES_ON_GPU_TO = 32, 64
+MOST_PROBED_OBJECTS = 2000
+COPIES_OF_WEIGHTS = 4  # that come after the probe: two moments, DDP's buckets, and gradients kept between passes
+OBJECTS_TRIED, LEAST_TRIED_OF_A_CLASS = 300, 5
+GOOD_ENOUGH_IOU = 0.8
+
+
+class Fit(NamedTuple):
+    """How batches suit the device."""
+
+    passes: int  # that each step is split into
+    pad_to: int
+    tune_cudnn: bool
+
+
+def profiles(data: DataSet) -> tuple[Profile, Profile]:
+    """Of the training and the validation images, which must both be usable."""
+    train, val = Profile.of(data.splits["train"]), Profile.of(data.splits["val"])
+    root = data.options.root
+    if not len(train.labels):
+        counts = ", ".join(f"{len(part)} {name}" for name, part in data.splits.items())
+        raise SegtrainError(
+            f"{root} has no object in any training image ({counts} images). Check the labels; "
+            "if all lie in a val or test folder, point data.root inside it."
+        )
+    if not len(val.counts) and np.isin(data.splits["train"].digests, data.history.train).any():
+        raise SegtrainError(
+            f"Every picture in {root} trained the first weights, or is a near-copy of one that did, so none can "
+            "validate. Add new pictures, or set data.val_root."
+        )
+    if not len(val.counts):
+        raise SegtrainError(
+            f"{root} has one distinct image, and validation needs another. Add one, or set data.val_root."
+        )
+    return train, val
+
+
+def fit_to_device(engine: Engine, config: RunConfig, profile: Profile, dtype: torch.dtype, world: World) -> Fit:
+    """All ranks call this together."""
+    on_gpu = engine.device.type == "cuda"
+    pad_to = PAD_WHOLE_IMAGES_ON_GPU_TO if on_gpu and not config.augment.crop else PAD_TO
+    shapes = padded_shapes(profile, config, pad_to)
+    is_fast = isinstance(engine, FastEngine)
+    if is_fast and on_gpu:
+        world.together(lambda: check_engine(engine.model, engine.spec, dtype))
+    if config.model.compile:
+        _compile(engine)
+
+    passes, share = config.loop.accumulate, math.ceil(config.loop.batch_size / world.size)
+    if can_be_probed(engine.device):
+        largest, objects = tuple(shapes.max(0).tolist()), int(profile.counts.max())
+        own = world.together(lambda: _passes_that_fit(engine, dtype, largest, objects, share, config.loop.accumulate))
+        passes = max(world.gather(own))
+        if passes > config.loop.accumulate:
+            log.info(
+                f"{share} images do not fit in a GPU's memory at once, so each step takes {passes} passes. "
+                f"The batch size stays {config.loop.batch_size}."
+            )
+    return Fit(passes, pad_to, tune_cudnn=is_fast and on_gpu and len(shapes) <= MOST_TUNED_SHAPES)
+
+
+def padded_shapes(profile: Profile, config: RunConfig, pad_to: int) -> np.ndarray:
+    """[S, 2], the heights and widths of batches. A batch is as large as its largest sample, which jitter enlarges."""
+    sizes = (profile.image_sizes * profile.factors(config.resize)[:, None]).round().clip(1)
+    if config.augment.crop:
+        sizes = np.minimum(sizes * (1 + config.augment.scale_jitter), config.augment.crop)
+    if config.augment.rotate90:
+        sizes = sizes.max(1, keepdims=True).repeat(2, 1)
+    return np.unique(np.ceil(sizes / pad_to).astype(int) * pad_to, axis=0)
+
+
+def can_be_probed(device: torch.device) -> bool:
+    """A GPU reports running out of memory; a host kills the process."""
+    return device.type == "cuda"
+
+
+def thin_object_warnings(images: Images) -> list[str]:
+    """A warning on the classes whose own masks do not survive the mask head's 28 x 28 grid."""
+    rows, _ = images.objects()
+    labels, thin = images.catalog.objects["label"][rows], []
+    each = max(OBJECTS_TRIED // len(images.class_names), LEAST_TRIED_OF_A_CLASS)
+    for label in np.unique(labels):
+        own = rows[labels == label]
+        tried = (images.catalog.instances(row[None]).masks[0] for row in own[:: len(own) // each + 1])
+        ceiling = np.mean([round_trip_iou(mask) for mask in tried])
+        if ceiling < GOOD_ENOUGH_IOU:
+            thin.append(f"{images.class_names[label - 1]} {ceiling:.2f}")
+    if not thin:
+        return []
+    return [
+        f"Some objects are too thin for 28 x 28 masks. A perfect model would reach a mean IoU of: {', '.join(thin)}. "
+        "Labelling long objects in shorter pieces raises it."
+    ]
+
+
+def round_trip_iou(mask: Mask) -> float:
+    """The IoU that a perfect mask head would reach on this object, given its exact box."""
+    height, width = mask.pixels.shape
+    box, layout = torch.tensor([[0.0, 0.0, width, height]]), torch.tensor([[0, height, width]])
+    target = mask_geometry.targets(torch.from_numpy(mask.pixels.flatten()), layout, box, box)
+    back = mask_geometry.paste(target[0].numpy(), box[0].numpy(), (height, width))
+    shared = int((mask.pixels[back.slices] & back.pixels).sum())
+    return shared / (mask.area + back.area - shared)
+
+
+def _compile(engine: Engine) -> None:
+    if not isinstance(engine, FastEngine):
+        raise SegtrainError("model.compile=true is for model.engine=fast. Leave it out.")
+    if not any(map(shutil.which, (os.environ.get("CC", "cc"), "gcc", "clang"))):
+        raise SegtrainError("model.compile=true needs a C compiler, and none was found. Install gcc, or leave it out.")
+    engine.backbone.compile()
+
+
+def _passes_that_fit(engine: Engine, dtype: torch.dtype, size: Size, objects: int, share: int, passes: int) -> int:
+    """Into how many passes, from `passes` up, a rank's `share` of the largest and fullest images must be split."""
+    objects = min(max(objects, engine.spec.mask_rois), MOST_PROBED_OBJECTS)  # enough to fill the mask head
+    worst = random_sample(size, objects, len(engine.spec.class_names), seed=0, largest=0.1)
+    passes, statistics = min(passes, share), [values.clone() for values in engine.model.buffers()]
+    while not _fits(engine, Batch.of([worst] * math.ceil(share / passes)), dtype):
+        if passes == share:
+            raise SegtrainError(
+                f"One image of {size[1]} x {size[0]} does not fit in the GPU's memory. Lower data.image_size, "
+                "set augment.crop, or free the GPU of other programs."
+            )
+        passes = min(2 * passes, share)
+    with torch.no_grad():
+        torch._foreach_copy_(list(engine.model.buffers()), statistics)
+    return passes
+
+
+def _fits(engine: Engine, batch: Batch, dtype: torch.dtype) -> bool:
+    try:
+        _rehearse(engine, batch, dtype)
+        return True
+    except torch.OutOfMemoryError:
+        return False
+    finally:
+        engine.zero_grad()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _rehearse(engine: Engine, batch: Batch, dtype: torch.dtype) -> None:
+    weights = sum(weight.numel() for weight in engine.parameters())
+    _reserve = torch.empty(COPIES_OF_WEIGHTS * weights, device=engine.device)
+    with autocast(engine.device, dtype):
+        losses = engine(batch.to(engine.device))
+    torch.stack(list(losses.values())).sum().backward()

@@ -1,0 +1,83 @@
+import json
+
+import pytest
+import torch
+import yaml
+from scenes import NAMES, scenes, train_tiny, write
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from segtrain.checkpoint import Checkpoint
+from segtrain.config.options import AUTO, flatten
+
+
+def test_it_learns(learned):
+    metrics = json.loads((learned / "metrics.json").read_text())
+    assert metrics["segm"]["AP"] >= 0.6
+    assert metrics["segm"]["AP50"] >= 0.95
+    assert list(metrics["segm"]["per_class"]) == NAMES
+    assert (metrics["train"]["steps"], metrics["train"]["images"]) == (160, 320)
+
+
+def test_what_a_run_writes(learned):
+    settings = flatten(yaml.safe_load((learned / "config.yaml").read_text(encoding="utf-8")))
+    assert not [key for key, value in settings.items() if value == AUTO and key.startswith(("model.", "augment."))]
+    last, best = (torch.load(learned / f"checkpoints/{name}.pt", weights_only=True) for name in ("last", "best"))
+    assert (last["step"], last["format_version"], last["class_names"], best["training"]) == (160, 1, NAMES, None)
+    assert best["mask_ap"] == max(point["mask_AP"] for point in last["progress"]["scores"])
+    events = EventAccumulator(str(learned / "tensorboard")).Reload()
+    wanted = {
+        "loss/mask",
+        "loss/rpn_box_reg",
+        "train/lr",
+        "train/images_per_second",
+        "train/data_wait_share",
+        "val/mask_AP",
+        "val_mask_AP_per_class/bolt",
+    }
+    assert wanted <= set(events.Tags()["scalars"])
+    assert [event.step for event in events.Scalars("val/mask_AP")] == [80, 160]
+    assert events.Tags()["images"]
+    assert events.PluginTagToContent("hparams")
+    assert "mask AP" in (learned / "train.log").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"recipe": "torchvision", "model.engine": "torchvision"},
+        {"model.name": "maskrcnn_resnet50_fpn_v2", "model.engine": "torchvision", "train.amp": True},
+        {"model.weights": "none", "model.trainable_layers": 5, "train.amp": "bf16", "train.accumulate": 2},
+        {"train.amp": "fp16", "data.image_size": 32, "train.batch_size": 1, "model.mask_rois": 1, "train.max_steps": 1},
+        pytest.param(
+            {"device": "cuda", "train.amp": "fp16", "train.max_steps": 12, "train.workers": 2}, marks=pytest.mark.cuda
+        ),
+        pytest.param({"device": "cuda", "model.engine": "torchvision"}, marks=pytest.mark.cuda),
+    ],
+    ids=str,
+)
+def test_other_recipes_models_and_precisions_train(tmp_path, settings):
+    made = scenes()
+    root, val_root = write(tmp_path / "a", made[:5]), write(tmp_path / "b", made[5:])
+    run = train_tiny(root, tmp_path / "run", **{"train.max_steps": 2, "data.val_root": val_root} | settings)
+    saved = Checkpoint.load(run)
+    assert saved.progress["skipped"] < saved.step
+    assert all(value.isfinite().all() for value in saved.model.values())
+    assert saved.model["roi_heads.box_predictor.cls_score.bias"].abs().max() > 0
+
+
+@pytest.mark.cuda
+def test_it_learns_on_a_gpu(labelled, tmp_path):
+    settings = {"device": "cuda", "data.val_root": labelled, "data.image_size": 256, "train.max_steps": 300}
+    settings |= dict.fromkeys(["model.box_rois", "model.proposals", "model.test_proposals", "model.mask_rois"], AUTO)
+    assert Checkpoint.load(train_tiny(labelled, tmp_path, **settings)).mask_ap >= 0.7
+
+
+def test_patience_stops_a_run_that_is_not_improving(labelled, tmp_path):
+    settings = {
+        "train.max_steps": 40,
+        "train.validations": 40,
+        "train.val_time_share": 1,
+        "train.patience": 2,
+        "train.lr": 1e-12,
+    }
+    assert json.loads((train_tiny(labelled, tmp_path, **settings) / "metrics.json").read_text())["train"]["steps"] == 3
