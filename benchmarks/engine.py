@@ -16,9 +16,11 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
-from segtrain import devices, to_device
+from segtrain import to_device
 from segtrain.batch import Batch
-from segtrain.config.options import AUTO, AugmentConfig, configure
+from segtrain.cli.process import tune_for_models
+from segtrain.config.options import AUTO, configure
+from segtrain.config.run_config import AugmentConfig, OptimiserConfig
 from segtrain.data.dataset import open_data
 from segtrain.data.loading import StepBatches
 from segtrain.data.samples import SampleStream
@@ -26,8 +28,9 @@ from segtrain.model.build import new_model
 from segtrain.model.fast import FastEngine
 from segtrain.model.parity import random_sample
 from segtrain.model.spec import ModelSpec
-from segtrain.prediction.detector import Detector
+from segtrain.prediction.detector import Detector, Inference
 from segtrain.prediction.formats import coco_entries
+from segtrain.runtime import devices
 from segtrain.structures import Size
 from segtrain.training.optimiser import Optimiser
 
@@ -78,18 +81,11 @@ def training_step(side: str, size: Size, objects: int, images: int, dtype: torch
             scaler.update()
             sgd.zero_grad()
     else:
-        settings = {
-            "optimizer": "sgd",
-            "lr": 1e-9,
-            "weight_decay": 5e-4,
-            "backbone_lr_factor": 1,
-            "warmup_steps": 0,
-            "average": 0,
-        }
-        engine, batch = FastEngine(model, SPEC), batch.pin_memory() if GPU else batch
-        optimiser = Optimiser(
-            model, model, configure({f"train.{key}": value for key, value in settings.items()}).train, dtype
+        config = OptimiserConfig(
+            optimizer="sgd", lr=1e-9, backbone_lr_factor=1, weight_decay=5e-4, warmup_steps=0, clip_norm=5, average=0
         )
+        engine, batch = FastEngine(model, SPEC), batch.pin_memory() if GPU else batch
+        optimiser = Optimiser(model, config, dtype)
 
         def step() -> None:
             with devices.autocast(DEVICE, dtype):
@@ -121,14 +117,14 @@ def inference(side: str, size: Size) -> Job:
 
     if side == "stock":
         return stock
-    detector = Detector(FastEngine(model, SPEC), configure({}).predict)
+    detector = Detector(FastEngine(model, SPEC), Inference(SPEC.limits(), devices.precision(AUTO, DEVICE)))
     return fast
 
 
 def peak(make: Callable[..., Job], side: str, *arguments: Any) -> tuple[float, float]:
     """Gigabytes at the peak of one run of a job, and of those, how many the job itself added."""
     if side == "fast":
-        devices.take_over(DEVICE)
+        tune_for_models()
     job = make(side, *arguments)
     before = torch.cuda.memory_allocated() / 1e9 if GPU else gigabytes("VmRSS")
     job()
@@ -153,7 +149,7 @@ def main() -> None:
             alone(peak, training_step, side, (1024, 1024), 1000, 1, full) for side in sides
         ],
     }
-    devices.take_over(DEVICE)
+    tune_for_models()
     print(f"torch {torch.__version__} on {devices.describe(DEVICE)}\n")
     row("", "Stock", "segtrain", "Ratio")
     row(*["---"] * 4)

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,12 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from segtrain.evaluation.exam import Exam
 
 import segtrain
 from segtrain.checkpoint import Checkpoint
 from segtrain.config.options import configure
 from segtrain.data.dataset import Images, open_data
+from segtrain.evaluation.evaluator import DatasetEvaluator
 from segtrain.evaluation.scoring import score
 from segtrain.model.build import restored_model
 
@@ -94,13 +95,14 @@ def with_torch(model: torch.nn.Module) -> Callable[[torch.Tensor], Found]:
 def stock_evaluation(run_dir: str, root: Path, out: Path, limit: int) -> None:
     """What a user would write: torchvision's forward pass at the same scale and limits, then pycocotools."""
     saved, truth, results = Checkpoint.load(run_dir), COCO(), []
-    detect = with_torch(restored_model(saved.spec.finding(limit), saved.model).eval())
+    spec = replace(saved.spec, max_detections=limit, test_proposals=saved.spec.limits(limit).proposals)
+    detect = with_torch(restored_model(spec, saved.model).eval())
     truth.dataset = json.loads((out / "ground_truth.json").read_text())
     with contextlib.redirect_stdout(io.StringIO()):
         truth.createIndex()
         for entry in truth.dataset["images"]:
             image = torch.from_numpy(np.array(Image.open(root / entry["file_name"]))).permute(2, 0, 1) / 255
-            results += as_results(detect(image), entry["id"], saved.data["category_ids"])
+            results += as_results(detect(image), entry["id"], saved.data.category_ids)
         for kind in ("segm", "bbox"):
             scorer = COCOeval(truth, truth.loadRes(results), kind)  # type: ignore[arg-type]
             scorer.params.maxDets = [1, 10, limit]
@@ -159,7 +161,8 @@ def exports(run_dir: str, images: Images, scratch: Path) -> None:
     import onnxruntime
 
     run("export", f"checkpoint={run_dir}", "format=onnx", f"run.dir={scratch}")
-    session, exam = onnxruntime.InferenceSession(scratch / "model.onnx"), Exam(images, images.class_names)
+    session = onnxruntime.InferenceSession(scratch / "model.onnx")
+    truth = DatasetEvaluator(images, images.class_names).truth
     names = [output.name for output in session.get_outputs()]
     models = {
         "load_model": with_torch(segtrain.load_model(run_dir)),
@@ -174,7 +177,7 @@ def exports(run_dir: str, images: Images, scratch: Path) -> None:
         for i, image_id in enumerate(images.ids):
             image = torch.from_numpy(np.array(images.picture(i))).permute(2, 0, 1) / 255
             results += as_results(detect(image), image_id, images.category_ids)
-        figures[name] = score(exam.truth, results, figures["evaluate"]["max_detections"]).metrics
+        figures[name] = score(truth, results, figures["evaluate"]["max_detections"]).metrics
     for name, metrics in figures.items():
         row(name, f"box AP {metrics['bbox']['AP']:.4f}", f"mask AP {metrics['segm']['AP']:.4f}")
 

@@ -1,12 +1,16 @@
 import logging
 import os
 import shutil
+import signal
+import sys
+import threading
 
 import huggingface_hub.constants
 import pytest
 import torch
-from scenes import NAMES, scenes, train_tiny, write
+from scenes import NAMES, curved_scenes, scenes, train_tiny, write_classes
 
+from segtrain.cli import app, process
 from segtrain.model import weights
 from segtrain.model.build import new_model
 from segtrain.model.spec import ModelSpec
@@ -25,6 +29,11 @@ def own_scan_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def as_fast_as_the_command_line():
+    process.tune_for_models()
+
+
 @pytest.fixture(autouse=True)
 def no_checkpoints_left(request):
     """They are hundreds of megabytes each, and pytest would keep three sessions of them."""
@@ -32,24 +41,46 @@ def no_checkpoints_left(request):
     yield
     if folder:
         shutil.rmtree(folder, ignore_errors=True)
-    logging.getLogger("segtrain").handlers.clear()
+
+
+@pytest.fixture
+def command_line(monkeypatch):
+    """Runs `segtrain WORD ...` in this process. What the command line changes of the process is put back."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    for owner, name in ((sys, "unraisablehook"), (threading, "excepthook"), (logging, "raiseExceptions")):
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["segtrain", *map(str, words)])
+        app.main()
+
+    yield run
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture(scope="session")
 def labelled(tmp_path_factory):
     """Six scenes with class masks."""
-    root = write(tmp_path_factory.mktemp("labelled"), scenes(), values=lambda scene: scene.classes)
-    (root / "classes.txt").write_text("\n".join(NAMES), encoding="utf-8")
+    return write_classes(tmp_path_factory.mktemp("labelled"), scenes())
+
+
+@pytest.fixture(scope="session")
+def curved(tmp_path_factory):
+    """Rings and crescents: `curved_scenes()` in val/, and others in train/."""
+    root = tmp_path_factory.mktemp("curved")
+    write_classes(root / "train", curved_scenes(seed=1, count=24))
+    write_classes(root / "val", curved_scenes())
     return root
 
 
 @pytest.fixture(scope="session")
-def learned(labelled, tmp_path_factory):
-    """A run that has overfitted `labelled`, at a fixed scale."""
-    settings = {"data.val_root": labelled, "data.image_size": None, "data.scale": 1.0, "augment.crop": 96}
+def learned(curved, tmp_path_factory):
+    """A run that has learned `curved`, at a fixed scale."""
+    settings = {"data.image_size": None, "data.scale": 1.0, "augment.crop": 96}
     settings |= {"model.box_rois": 48, "model.proposals": 200, "model.test_proposals": 100, "model.mask_rois": 3}
     settings |= {"train.max_steps": 160, "train.log_every_steps": 10, "train.validations": 2, "train.val_time_share": 1}
-    folder = train_tiny(labelled, tmp_path_factory.mktemp("learned"), **settings)
+    folder = train_tiny(curved, tmp_path_factory.mktemp("learned"), **settings)
     yield folder
     shutil.rmtree(folder)
 

@@ -10,15 +10,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from segtrain.commands.train import train
+import segtrain
 from segtrain.config.options import configure
 from segtrain.data.dataset import open_data
+from segtrain.structures import Mask
 
 REPO = Path(__file__).parents[1]
 SHARED = REPO.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the real data sets are not beside this checkout")
 NAMES = ["bolt", "écrou", "washer"]
-CELL = 24
+CELL, CURVED_CELL = 24, 32
 # The least that still exercises every part of a step.
 TINY = {
     "device": "cpu",
@@ -78,6 +79,50 @@ def scenes(seed=0, count=6):
     return made
 
 
+@dataclass
+class CurvedScene(Scene):
+    masks: list  # bool [H, W] each
+
+    @property
+    def ids(self):
+        return sum(number * mask for number, mask in enumerate(self.masks, 1)).astype(np.uint8)
+
+
+def curved_scenes(seed=0, count=6):
+    """Rings, and crescents that open left or right, coloured by class. Neither a box nor a mirror image fits them."""
+    random, made = np.random.default_rng(seed), []
+    for n in range(count):
+        image = random.integers(0, 40, (2 * CURVED_CELL + n % 6, 3 * CURVED_CELL + n % 6, 3), np.uint8)
+        scene = CurvedScene(f"shot{n + 1}", image, [], [], [])
+        rows, columns = np.indices(image.shape[:2]) + 0.5
+        for k, cell in enumerate(random.permutation(6)[: 3 + n % 4]):
+            x, y = CURVED_CELL * (np.array([cell % 3, cell // 3]) + 0.5) + random.integers(-1, 2, 2)
+            radius = random.integers(11, 14)
+            shift, hole = [(0, 0.6), (-0.6, 0.8), (0.6, 0.8)][random.integers(3)]  # as shares of the radius
+            mask = np.hypot(columns - x, rows - y) < radius
+            mask &= np.hypot(columns - x - shift * radius, rows - y) > hole * radius
+            scene.masks.append(mask)
+            scene.boxes.append(Mask.tight(mask).box)
+            scene.labels.append((k + n) % 3 + 1)
+            image[mask] = np.roll([250, 130, 130], scene.labels[-1])
+        made.append(scene)
+    return made
+
+
+def mask_ious(first, second):
+    """[A, B], between masks [A, H, W] and [B, H, W]."""
+    first, second = (np.asarray(masks, float).reshape(len(masks), -1) for masks in (first, second))
+    shared = first @ second.T
+    return shared / np.maximum(first.sum(1)[:, None] + second.sum(1) - shared, 1)
+
+
+def write_classes(root, made):
+    """With class masks, and the classes' names."""
+    write(root, made, values=lambda scene: scene.classes)
+    (root / "classes.txt").write_text("\n".join(NAMES), encoding="utf-8")
+    return root
+
+
 def save(path, array, palette=None, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     image = Image.fromarray(np.ascontiguousarray(array))
@@ -122,13 +167,21 @@ def opened(root, **options):
 
 def call(command, **settings):
     """Run a command in this process. In keys, `__` stands for the dot."""
-    settings = {key.replace("__", "."): value for key, value in settings.items()}
-    return command(configure(settings))
+    return command(configure(dotted(settings)))
+
+
+def dotted(settings):
+    return {key.replace("__", "."): value for key, value in settings.items()}
 
 
 def train_tiny(root, folder, **settings):
-    call(train, **{**TINY, "data.root": root, "run.dir": folder, **settings})
+    segtrain.train(root, settings={**TINY, "run.dir": folder, **settings})
     return folder
+
+
+def resume(run, **settings):
+    """In keys, `__` stands for the dot."""
+    return segtrain.train(settings={"resume": run, "device": "cpu", **dotted(settings)})
 
 
 def arguments(settings):

@@ -3,27 +3,20 @@ import os
 import re
 import shlex
 import shutil
-import sys
 
 import pytest
 import torch
 import yaml
 from scenes import REPO, TINY, arguments, scenes, shell, write
 
-from segtrain import config
-from segtrain.cli import app
-
-
-def segtrain(monkeypatch, *words):
-    monkeypatch.setattr(sys, "argv", ["segtrain", *map(str, words)])
-    app.main()
+from segtrain.config import options
 
 
 @pytest.mark.parametrize(
     "path", ["/data/café/my set (1),b/2024_01", "2024_01", "a=b&c#d", "~/it's", "true", "[x]", "C:\\data\\"]
 )
-def test_paths_arrive_as_typed(monkeypatch, capsys, path):
-    segtrain(monkeypatch, "train", f"data.root={path}", "augment=top_down", "--cfg", "job")
+def test_paths_arrive_as_typed(command_line, capsys, path):
+    command_line("train", f"data.root={path}", "augment=top_down", "--cfg", "job")
     settings = yaml.safe_load(capsys.readouterr().out)
     assert (settings["data"]["root"], settings["augment"]["vflip"]) == (path, 0.5)
 
@@ -52,10 +45,10 @@ def test_paths_arrive_as_typed(monkeypatch, capsys, path):
         ),
     ],
 )
-def test_a_mistake_prints_one_message_and_leaves_nothing(monkeypatch, capsys, tmp_path, words, message):
+def test_a_mistake_prints_one_message_and_leaves_nothing(command_line, monkeypatch, capsys, tmp_path, words, message):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit) as stopped:
-        segtrain(monkeypatch, *words.split())
+        command_line(*words.split())
     error = capsys.readouterr().err
     assert stopped.value.code == 1
     assert error.startswith("Error: ")
@@ -63,7 +56,7 @@ def test_a_mistake_prints_one_message_and_leaves_nothing(monkeypatch, capsys, tm
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
-def test_check_sweeps_takes_a_config_dir_and_keeps_names_as_text(monkeypatch, tmp_path):
+def test_check_sweeps_takes_a_config_dir_and_keeps_names_as_text(command_line, monkeypatch, tmp_path):
     made = scenes()
     made[0].name = "<i>shot"
     root = write(tmp_path / "data", made, values=lambda scene: scene.classes)
@@ -77,7 +70,7 @@ def test_check_sweeps_takes_a_config_dir_and_keeps_names_as_text(monkeypatch, tm
         "run.dir=out",
         "augment=mine",
     ]
-    segtrain(monkeypatch, "check", "-m", *words, "--config-dir", "mine")
+    command_line("check", "-m", *words, "--config-dir", "mine")
     facts = [json.loads((tmp_path / f"out/{n}/dataset.json").read_text()) for n in (0, 1)]
     assert set(facts[0]["splits"]["val"]) < set(facts[1]["splits"]["val"])
     assert (facts[0]["class_names"], facts[0]["plan"]["augment.crop"]["value"]) == (["a b", "é", "<u>"], "32")
@@ -86,14 +79,14 @@ def test_check_sweeps_takes_a_config_dir_and_keeps_names_as_text(monkeypatch, tm
     assert not re.search(r'<i>|<u>|(src|href)="(?!data:)', page)
 
 
-def test_a_runs_config_repeats_it(monkeypatch, capsys, learned):
-    segtrain(monkeypatch, "train", "--config-path", learned, "--config-name", "config", "--cfg", "job")
-    repeated = config.configure(config.flatten(yaml.safe_load(capsys.readouterr().out)))
+def test_a_runs_config_repeats_it(command_line, capsys, learned):
+    command_line("train", "--config-path", learned, "--config-name", "config", "--cfg", "job")
+    repeated = options.configure(options.flatten(yaml.safe_load(capsys.readouterr().out)))
     assert repeated.flat() == torch.load(learned / "checkpoints/best.pt")["config"] | {"run.dir": None}
 
 
 def test_every_setting_has_one_value_and_one_type():
-    assert config.defaults().keys() == config.TYPES.keys()
+    assert options.defaults().keys() == options.TYPES.keys()
 
 
 def test_help_does_not_import_torch():

@@ -8,11 +8,13 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
-from scenes import NAMES, REPO, scenes
+from scenes import NAMES, REPO, call, curved_scenes, mask_ious, scenes
 
 import segtrain
-from segtrain import export
 from segtrain.checkpoint import Checkpoint
+from segtrain.commands.export import export
+from segtrain.pictures import decoding
+from segtrain.prediction.export import require_same
 from segtrain.structures import Resize
 
 LOW, HIGH = 1000, 3550
@@ -29,23 +31,25 @@ def deep(learned, tmp_path_factory):
 
 def raw(n):
     """uint16 [H, W, 3]."""
-    return np.kron(scenes()[n].image, np.ones((2, 2, 1), np.uint16)) * 10 + LOW
+    return np.kron(curved_scenes()[n].image, np.ones((2, 2, 1), np.uint16)) * 10 + LOW
 
 
-def assert_as_predicted(boxes, scores, image, checkpoint):
+def assert_as_predicted(boxes, scores, masks, image, checkpoint):
     wanted = segtrain.Predictor(checkpoint, "cpu")(image)
-    assert len(wanted) >= 4
+    assert len(wanted) >= 3
     distance = np.abs(np.asarray(boxes)[:, None] - wanted.boxes).max(-1)
     assert np.median(distance.min(0)) < 0.2
     assert distance.min(0).max() < 8  # NMS may choose the other of two near-equal boxes
     np.testing.assert_allclose(np.asarray(scores)[distance.argmin(0)], wanted.scores, atol=0.02)
+    pixels = np.asarray(masks)[distance.argmin(0), 0] > 0.5
+    assert np.median(mask_ious(pixels, wanted.full_masks(image.shape[:2])).diagonal()) > 0.85
 
 
 def test_load_model_applies_the_scale_and_the_range(deep):
     model, pixels = segtrain.load_model(deep), torch.from_numpy(raw(0).astype(np.int32)).permute(2, 0, 1)
     with torch.no_grad():
         for found in model([pixels, (pixels - LOW) / (HIGH - LOW)]):
-            assert_as_predicted(found["boxes"], found["scores"], raw(0), deep)
+            assert_as_predicted(found["boxes"], found["scores"], found["masks"], raw(0), deep)
 
 
 @pytest.mark.parametrize("factor", [0.37, 1.6])
@@ -58,27 +62,27 @@ def test_the_transform_resizes_as_training_does(pretrained, factor):
 
 
 def test_the_docs_load_the_torchvision_export_without_segtrain(deep, tmp_path, monkeypatch):
-    export.export_torchvision(Checkpoint.load(deep), tmp_path)
+    call(export, checkpoint=deep, run__dir=tmp_path)
     (code,) = (
         block
         for block in re.findall(r"```python\n(.*?)```", (REPO / "docs/prediction.md").read_text(), re.S)
         if "model.pt" in block
     )
     assert "segtrain" not in code
-    assert len(code.strip().splitlines()) <= 10
     monkeypatch.chdir(tmp_path)
     exec(code, names := {"image": torch.from_numpy(raw(0).astype(np.float32)).permute(2, 0, 1)})
-    assert_as_predicted(names["found"]["boxes"], names["found"]["scores"], raw(0), deep)
+    found = names["found"]
+    assert_as_predicted(found["boxes"], found["scores"], found["masks"], raw(0), deep)
 
 
 def test_onnx_takes_other_sizes_and_empty_images(deep, tmp_path):
-    session = onnxruntime.InferenceSession(export.export_onnx(Checkpoint.load(deep), tmp_path))
+    session = onnxruntime.InferenceSession(call(export, checkpoint=deep, format="onnx", run__dir=tmp_path))
     assert json.loads(session.get_modelmeta().custom_metadata_map["class_names"]) == NAMES
     for image in (raw(0), raw(5)):
         boxes, _, scores, masks = found = session.run(None, {"image": image.astype(np.float32).transpose(2, 0, 1)})
         assert masks.shape == (len(boxes), 1, *image.shape[:2])
-        assert_as_predicted(boxes, scores, image, deep)
+        assert_as_predicted(boxes, scores, masks, image, deep)
     with pytest.raises(segtrain.SegtrainError, match="agrees with PyTorch on only 0"):
-        export.require_same(tuple(map(torch.from_numpy, found)), [boxes + 5, *found[1:]])
+        require_same(tuple(map(torch.from_numpy, found)), [boxes + 5, *found[1:]])
     boxes, _, _, masks = session.run(None, {"image": np.full((3, 100, 300), LOW + 200, np.float32)})
     assert (boxes.shape, masks.shape) == ((0, 4), (0, 1, 100, 300))

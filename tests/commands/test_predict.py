@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from scenes import NAMES, assert_reads, call, save, scenes
-from torchvision.ops import box_iou
+from scenes import NAMES, call, curved_scenes, mask_ious, save
 
 import segtrain
 from segtrain.commands.predict import predict
@@ -19,9 +18,9 @@ def predictor(learned):
     return segtrain.Predictor(learned / "checkpoints/best.pt", "cpu")
 
 
-def test_every_kind_of_input_gives_the_same_objects(predictor, labelled):
-    scene = scenes()[1]
-    wanted, chw = predictor(labelled / "images/shot2.png"), torch.from_numpy(scene.image).permute(2, 0, 1)
+def test_every_kind_of_input_gives_the_same_objects(predictor, curved):
+    scene = curved_scenes()[1]
+    wanted, chw = predictor(curved / "val/images/shot2.png"), torch.from_numpy(scene.image).permute(2, 0, 1)
     assert len(wanted) == len(scene.boxes)
     backwards = scene.image[:, ::-1].copy().view(type("Array", (np.ndarray,), {}))[:, ::-1]
     for image in (
@@ -38,7 +37,7 @@ def test_every_kind_of_input_gives_the_same_objects(predictor, labelled):
 
 
 def test_predict_writes_results_that_read_back_and_survives_a_bad_file(learned, tmp_path):
-    made = scenes()
+    made = curved_scenes()
     made[0].name = "=SUM(1)"
     for scene in made:
         save(tmp_path / f"in/{scene.name}.png", scene.image)
@@ -59,38 +58,56 @@ def test_predict_writes_results_that_read_back_and_survives_a_bad_file(learned, 
         == sum(len(scene.boxes) for scene in made)
     )
     assert rows[0]["image"] == "'=SUM(1).png"
-    assert all(abs(float(row["centroid_x"]) - (float(row["x0"]) + float(row["x1"])) / 2) < 1.5 for row in rows)
+    centroids = np.array([[float(row["centroid_y"]), float(row["centroid_x"])] for row in rows[: len(made[0].masks)]])
+    for mask in made[0].masks:
+        assert np.abs(centroids - (np.argwhere(mask).mean(0) + 0.5)).max(1).min() < 1.5
     assert len(list((tmp_path / "out/overlays").iterdir())) == len(made)
-    assert_reads(segtrain.load_dataset(tmp_path / "out/dataset"), made, NAMES, slack=4)
+    dataset, by_size = segtrain.load_dataset(tmp_path / "out/dataset"), {one.image.shape[:2]: one for one in made}
+    assert (len(dataset), dataset.class_names) == (len(made), NAMES)
+    for image, target in dataset:
+        scene = by_size[image.shape[1:]]
+        ious = mask_ious(scene.masks, target["masks"])
+        assert ious.max(1).mean() > 0.7
+        assert target["labels"][ious.argmax(1)].tolist() == scene.labels
 
 
-def test_images_at_the_limit_are_named(learned, labelled, tmp_path, monkeypatch):
-    monkeypatch.setattr("segtrain.commands.predict.log.warning", (said := []).append)
+def test_images_at_the_limit_are_named(learned, curved, tmp_path, caplog):
     call(
         predict,
         checkpoint=learned,
-        input=f"{labelled}/images/shot[14].png",
+        input=f"{curved}/val/images/shot[14].png",
         run__dir=tmp_path,
-        model__max_detections=6,
+        model__max_detections=5,
         device="cpu",
     )
-    assert "shot4.png" in said[0]
-    assert "shot1.png" not in said[0]
+    assert "shot4.png" in caplog.text
+    assert "shot1.png" not in caplog.text
 
 
 @pytest.mark.parametrize("options", [{"tile_size": 192}, {"flip": True}])
 def test_tiles_and_flips_find_each_object_once_and_whole(learned, options):
-    made = scenes()[:6]
-    mosaic = np.vstack([np.hstack([scene.image[:72, :96] for scene in made[row::2]]) for row in (0, 1)])
-    wanted = [np.add(box, [96 * (n // 2), 72 * (n % 2)] * 2) for n, scene in enumerate(made) for box in scene.boxes]
-    found = segtrain.Predictor(learned, "cpu", max_detections=150, **options)(mosaic)
-    fits = box_iou(torch.tensor(np.array(wanted)), torch.from_numpy(found.boxes)) > 0.6
-    same_class = torch.tensor([label for scene in made for label in scene.labels])[:, None] == torch.from_numpy(
-        found.labels
-    )
-    times = (fits & same_class).sum(1)
-    assert times.min() == 1
-    assert (times > 1).sum() <= 2  # The model has never seen a mosaic. The next test holds the seams to be exact.
+    made, size = curved_scenes(), (2 * 64, 3 * 96)
+    mosaic, masks = np.zeros((*size, 3), np.uint8), []
+    for n, scene in enumerate(made):
+        top, left = 64 * (n % 2), 96 * (n // 2)
+        mosaic[top : top + 64, left : left + 96] = scene.image[:64, :96]
+        margins = (top, size[0] - top - 64), (left, size[1] - left - 96)
+        masks += [np.pad(mask[:64, :96], margins) for mask in scene.masks]
+    found = segtrain.Predictor(learned, "cpu", max_detections=150, score_threshold=0.05, **options)(mosaic)
+    same_class = np.concatenate([scene.labels for scene in made])[:, None] == found.labels
+    ious = mask_ious(masks, found.full_masks(size)) * same_class
+    assert ious.max(1).min() > 0.55
+    assert ious.max(1).mean() > 0.7
+    times = (ious[:, found.scores > 0.5] > 0.5).sum(1)
+    assert (times > 1).sum() <= 2  # The model has never seen a mosaic. The seams are held exactly below.
+
+
+def test_flipping_gives_a_mirror_image_the_mirrored_masks(learned):
+    image = curved_scenes()[0].image
+    predictor = segtrain.Predictor(learned, "cpu", flip=True)
+    plain, mirrored = (predictor(one).full_masks(image.shape[:2]) for one in (image, image[:, ::-1]))
+    assert len(plain) == len(mirrored) >= 3
+    assert mask_ious(plain, mirrored[..., ::-1]).max(1).min() > 0.99
 
 
 @pytest.mark.parametrize("seed", range(20))

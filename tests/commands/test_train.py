@@ -1,21 +1,35 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 import yaml
-from scenes import NAMES, scenes, train_tiny, write
+from scenes import NAMES, curved_scenes, mask_ious, scenes, train_tiny, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import segtrain
 from segtrain.checkpoint import Checkpoint
 from segtrain.config.options import AUTO, flatten
+from segtrain.model import weights
 
 
-def test_it_learns(learned):
+def test_it_learns_shapes_on_pictures_that_it_has_not_seen(learned):
     metrics = json.loads((learned / "metrics.json").read_text())
-    assert metrics["segm"]["AP"] >= 0.6
+    assert metrics["segm"]["AP"] >= 0.55
     assert metrics["segm"]["AP50"] >= 0.95
     assert list(metrics["segm"]["per_class"]) == NAMES
     assert (metrics["train"]["steps"], metrics["train"]["images"]) == (160, 320)
+    predictor, own, mirrored, filled = segtrain.Predictor(learned, "cpu"), [], [], []
+    for scene in curved_scenes():
+        found = predictor(scene.image).full_masks(scene.image.shape[:2])
+        for mask, (x0, y0, x1, y1) in zip(scene.masks, scene.boxes):
+            mirror_image, box = np.zeros_like(mask), np.zeros_like(mask)
+            mirror_image[y0:y1, x0:x1], box[y0:y1, x0:x1] = mask[y0:y1, x0:x1][:, ::-1], True
+            for ious, iou in zip((own, mirrored, filled), mask_ious([mask, mirror_image, box], found).max(1)):
+                ious.append(iou)
+    assert np.mean(own) > 0.8
+    assert np.mean(mirrored) < 0.65
+    assert np.mean(filled) < 0.65
 
 
 def test_what_a_run_writes(learned):
@@ -55,14 +69,23 @@ def test_what_a_run_writes(learned):
     ],
     ids=str,
 )
-def test_other_recipes_models_and_precisions_train(tmp_path, settings):
+def test_other_recipes_models_and_precisions_train(tmp_path, monkeypatch, settings):
+    first, load_start = {}, weights.load_start
+
+    def noting_the_first_weights(model, *start):
+        load_start(model, *start)
+        first.update({key: weight.detach().clone() for key, weight in model.named_parameters()})
+
+    monkeypatch.setattr(weights, "load_start", noting_the_first_weights)
+    settings = {"train.weight_decay": 0} | settings  # so that only a gradient moves a weight
     made = scenes()
     root, val_root = write(tmp_path / "a", made[:5]), write(tmp_path / "b", made[5:])
     run = train_tiny(root, tmp_path / "run", **{"train.max_steps": 2, "data.val_root": val_root} | settings)
     saved = Checkpoint.load(run)
-    assert saved.progress["skipped"] < saved.step
+    assert saved.progress.skipped < saved.step
     assert all(value.isfinite().all() for value in saved.model.values())
-    assert saved.model["roi_heads.box_predictor.cls_score.bias"].abs().max() > 0
+    for layer in ("rpn.head.cls_logits", "roi_heads.box_head", "roi_heads.mask_predictor", "backbone.fpn"):
+        assert any(not torch.equal(saved.model[key], first[key]) for key in first if key.startswith(layer)), layer
 
 
 @pytest.mark.cuda

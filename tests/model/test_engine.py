@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import softplus
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torchvision.ops import box_iou, nms
@@ -45,6 +46,9 @@ BATCHES = {
 @pytest.mark.parametrize(("case", "like_gpu"), [*((case, False) for case in BATCHES), ("mixed sizes", True)])
 def test_losses_and_every_gradient_are_stocks(pretrained, case, like_gpu, device, monkeypatch):
     monkeypatch.setattr("segtrain.model.matching.PAIRS_AT_ONCE", 2**18)  # so that 300 objects take several chunks
+    # On maps this small, one ReLU that rounding tips over moves the gradients of all earlier layers by 3e-4 or more.
+    for relu in ("torch.nn.functional.relu", "torch.Tensor.relu", "torch.Tensor.relu_"):
+        monkeypatch.setattr(relu, lambda values, inplace=False: softplus(values, beta=10))
     model, spec = pretrained
     batch = Batch.of(BATCHES[case]()).to(device)
     with parity.without_tf32():
@@ -54,8 +58,9 @@ def test_losses_and_every_gradient_are_stocks(pretrained, case, like_gpu, device
     assert ours.losses == pytest.approx(stock.losses, rel=1e-4, abs=1e-6)
     assert ours.gradients.keys() == stock.gradients.keys()
     for name, wanted in stock.gradients.items():
-        # Usually 1e-6. On maps this small, one ReLU that rounding tips over moves a layer's gradient by 3e-3.
-        assert (ours.gradients[name] - wanted).norm() <= 1e-2 * wanted.norm() + 1e-7, name
+        assert (ours.gradients[name] - wanted).norm() <= 1e-3 * wanted.norm() + 1e-7, name
+    errors = [(ours.gradients[name] - one).norm() / one.norm() for name, one in stock.gradients.items() if one.any()]
+    assert torch.stack(errors).median() < 1e-5  # It is about 1e-6.
 
 
 def test_live_batch_norm_is_stocks_too(pretrained):
@@ -75,7 +80,7 @@ def test_inference_is_stocks(pretrained, like_gpu, device):
         wanted = stock([torch.from_numpy(sample.image).permute(2, 0, 1).to(device) / 255 for sample in samples])
         engines = FastEngine(copy.deepcopy(stock), spec, like_gpu).eval(), StockEngine(stock, spec)
         for engine in engines:
-            for found, other in zip(engine.detect(Batch.of(samples).to(device)), wanted):
+            for found, other in zip(engine.detect(Batch.of(samples).to(device), spec.limits()), wanted):
                 assert found.labels.tolist() == other["labels"].tolist()
                 assert len(found) == spec.max_detections
                 np.testing.assert_allclose(found.boxes, other["boxes"].cpu(), atol=0.01)
@@ -195,7 +200,7 @@ def test_no_tensor_is_made_on_the_wrong_device(pretrained):
     with Elsewhere():
         losses = engine.train()(batch)
         sum(losses.values()).backward()
-        assert len(engine.eval().detect(batch)) == 2
+        assert len(engine.eval().detect(batch, engine.spec.limits())) == 2
     assert all(weight.grad.is_meta for weight in engine.parameters() if weight.requires_grad)
 
 

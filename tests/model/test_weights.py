@@ -9,7 +9,8 @@ from torchvision.models.detection import maskrcnn_resnet50_fpn
 
 import segtrain
 from segtrain import SegtrainError
-from segtrain.checkpoint import Checkpoint, starting_weights
+from segtrain.checkpoint import Checkpoint
+from segtrain.commands.train import first_weights
 from segtrain.model import weights
 from segtrain.model.build import new_model
 from segtrain.model.spec import ModelSpec
@@ -53,7 +54,7 @@ def test_only_auto_falls_back_and_never_to_random_weights(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize(("names", "kept"), [(NAMES, True), (["x", "y", "z"], False), (["x"], False)])
 def test_a_checkpoint_starts_a_run_on_any_classes(learned, names, kept):
-    start, model = starting_weights(str(learned / "checkpoints/best.pt"), NAME), new_model(ModelSpec(names))
+    (start, _), model = first_weights(str(learned / "checkpoints/best.pt"), NAME), new_model(ModelSpec(names))
     weights.load_start(model, start, names)
     for key, same in (("roi_heads.box_head.fc7.weight", True), ("roi_heads.box_predictor.cls_score.weight", kept)):
         assert torch.equal(model.state_dict()[key], start.weights[key]) == same
@@ -63,7 +64,7 @@ def test_a_plain_state_dict_goes_both_ways(learned, tmp_path, pretrained):
     stock = maskrcnn_resnet50_fpn(weights=None, weights_backbone=None, num_classes=4)
     stock.load_state_dict(torch.load(learned / "checkpoints/last.pt", weights_only=True)["model"])
     torch.save(stock.state_dict(), tmp_path / "plain.pth")
-    start, model = starting_weights(str(tmp_path / "plain.pth"), NAME), new_model(pretrained[1])
+    (start, _), model = first_weights(str(tmp_path / "plain.pth"), NAME), new_model(pretrained[1])
     weights.load_start(model, start, NAMES)
     assert all(torch.equal(value, stock.state_dict()[key]) for key, value in model.state_dict().items())
     with pytest.raises(SegtrainError, match=r"plain\.pth.*does not fit"):

@@ -5,14 +5,13 @@ import signal
 import sys
 from dataclasses import replace
 
-from segtrain.training.loop import Loop
-
 from segtrain.cli.app import run
 from segtrain.data.samples import SampleStream
 from segtrain.pictures import decoding
+from segtrain.training.trainer import Trainer
 
 if __name__ == "__main__":
-    fault, sample, train = sys.argv.pop(1), SampleStream.__getitem__, Loop.train
+    fault, sample, fit = sys.argv.pop(1), SampleStream.__getitem__, Trainer.fit
 
     def faulty(stream, n):
         made = sample(stream, n)
@@ -22,16 +21,16 @@ if __name__ == "__main__":
             signal.raise_signal(signal.SIGTERM)
         return replace(made, truth=made.truth[:0]) if fault == "empty" else made
 
-    def compared(loop, steps):
-        train(loop, steps)
-        first, second = loop.world.gather(
-            [hash(weight.detach().numpy().sum().item()) for weight in loop.run.engine.parameters()]
-        )
+    def compared(trainer):
+        best = fit(trainer)
+        sums = [weight.detach().numpy().sum().item() for weight in trainer.engine.parameters()]
+        first, second = trainer.world.gather(sums)
         assert first == second
-        if loop.world.leads:
+        if trainer.world.leads:
             print("equal weights")
+        return best
 
-    Loop.train = compared
+    Trainer.fit = compared
     if os.environ["RANK"] == "1":
         SampleStream.__getitem__ = faulty
     run("train")

@@ -10,17 +10,15 @@ import sys
 
 import pytest
 import torch
-from scenes import REPO, TINY, arguments, call, save, scenes, shell, train_tiny, write
+from scenes import REPO, TINY, arguments, call, resume, save, scenes, shell, train_tiny, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from segtrain import SegtrainError
 from segtrain.checkpoint import Checkpoint
 from segtrain.commands.evaluate import evaluate
-from segtrain.commands.train import train
-from segtrain.errors import Stopped
 from segtrain.model.fast import FastEngine
 from segtrain.runtime.machine import usable_cores
-from segtrain.training import loop, memory
+from segtrain.training import preflight, trainer
 from segtrain.training.run_folder import RunFolder
 
 VARIED = {"train.max_steps": 7, "train.average": 0.9, "augment.scale_jitter": 0.3, "augment.colour": 0.2}
@@ -42,26 +40,27 @@ def at_forward(monkeypatch, change):
     monkeypatch.setattr(FastEngine, "forward", changed)
 
 
-def test_a_stopped_run_resumes_to_the_same_bits(labelled, tmp_path, monkeypatch):
+def test_a_stopped_run_resumes_to_the_same_bits(labelled, tmp_path, monkeypatch, command_line, capsys):
     wanted, run = last(train_tiny(labelled, tmp_path / "whole", **VARIED)), tmp_path / "stopped"
-    with monkeypatch.context() as patched, pytest.raises(Stopped, match=f"resume={run}"):
+    with monkeypatch.context() as patched, pytest.raises(SystemExit, match="143"):
         at_forward(patched, lambda n, *_: n == 4 and signal.raise_signal(signal.SIGTERM))
-        train_tiny(labelled, run, **VARIED, resume="auto")
+        command_line("train", *arguments(TINY | VARIED), f"data.root={labelled}", f"run.dir={run}", "resume=auto")
+    assert f"saved at step 4. To go on: segtrain train resume={run}" in capsys.readouterr().err
     assert last(run).step == 4
 
     with pytest.raises(SegtrainError, match="holds a run already"):
         train_tiny(labelled, run)
     with pytest.raises(SegtrainError, match=r"train\.batch_size=3 \(the run has 2\)"):
-        call(train, resume=run, train__batch_size=3)
+        resume(run, train__batch_size=3)
     with RunFolder(run).locked(), pytest.raises(SegtrainError, match="Another process"):
-        call(train, resume=run)
+        resume(run)
     moved = shutil.copytree(labelled, tmp_path / "moved")
     save(moved / "masks/shot1.png", 0 * scenes()[0].ids)
     with pytest.raises(SegtrainError, match="are not those"):
-        call(train, resume=run, data__root=moved)
+        resume(run, data__root=moved)
 
     shutil.copy(labelled / "masks/shot1.png", moved / "masks")
-    call(train, resume=run, data__root=moved, train__workers=2, device="cpu")
+    resume(run, data__root=moved, train__workers=2)
     for ours, theirs in ((last(run).model, wanted.model), (last(run).training["weights"], wanted.training["weights"])):
         assert all(torch.equal(ours[key], value) for key, value in theirs.items())
     assert [event.step for event in EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss/total")] == list(
@@ -72,9 +71,9 @@ def test_a_stopped_run_resumes_to_the_same_bits(labelled, tmp_path, monkeypatch)
     train_tiny(moved, run, **VARIED, resume="auto")
     assert (run / "checkpoints/last.pt").stat().st_mtime_ns == written
     assert "nothing to do" in (run / "train.log").read_text(encoding="utf-8")
-    call(train, resume=run, train__max_steps=16, train__validations=2, train__val_time_share=1, device="cpu")
+    resume(run, train__max_steps=16, train__validations=2, train__val_time_share=1)
     assert json.loads((run / "metrics.json").read_text())["train"]["steps"] == 16
-    assert [point["step"] for point in last(run).progress["scores"]] == [7, 8, 16]
+    assert [point["step"] for point in last(run).progress.scores] == [7, 8, 16]
 
 
 def started(*words):
@@ -112,7 +111,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(labelled, tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, limits[1]))
     try:
         with pytest.raises(SegtrainError, match=r"last\.pt: cannot be written.*intact"):
-            call(train, resume=run, train__max_steps=5, train__save_every_seconds=0, device="cpu")
+            resume(run, train__max_steps=5, train__save_every_seconds=0)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert last(run).step == 1
@@ -129,14 +128,14 @@ def test_a_bad_step_is_skipped_and_named_and_many_stop_the_run(labelled, tmp_pat
             losses["loss_mask"] = losses["loss_mask"] + torch.inf  # which leaves every gradient finite
 
     at_forward(monkeypatch, spoil)
-    monkeypatch.setattr(loop, "MOST_BAD_IN_A_ROW", 4)
+    monkeypatch.setattr(trainer, "MOST_BAD_IN_A_ROW", 4)
     run = train_tiny(labelled, tmp_path, **settings | {"train.max_steps": 3})
     assert f"Step 1 was skipped: its loss is not finite. Images: {names[0]}, {names[1]}" in (
         run / "train.log"
     ).read_text(encoding="utf-8")
     with pytest.raises(SegtrainError, match=r"not been finite for 4 steps.*train\.lr"):
-        call(train, resume=run, train__max_steps=50, device="cpu")
-    assert (last(run).step, last(run).progress["skipped"]) == (3, 1)
+        resume(run, train__max_steps=50)
+    assert (last(run).step, last(run).progress.skipped) == (3, 1)
     assert all(value.isfinite().all() for value in last(run).model.values())
 
 
@@ -146,11 +145,11 @@ def test_memory_is_probed_and_running_out_later_saves(labelled, tmp_path, monkey
             raise torch.OutOfMemoryError
 
     at_forward(monkeypatch, run_out)
-    monkeypatch.setattr(memory, "can_be_probed", lambda _device: True)
+    monkeypatch.setattr(preflight, "can_be_probed", lambda _device: True)
     with pytest.raises(SegtrainError, match=r"ran out of memory.*train\.accumulate.*saved at step 2"):
         train_tiny(labelled, tmp_path, **{"train.batch_size": 4})
     assert "each step takes 2 passes" in (tmp_path / "train.log").read_text(encoding="utf-8")
-    assert last(tmp_path).progress["images"] == 8
+    assert last(tmp_path).progress.images == 8
 
 
 @pytest.mark.parametrize(
@@ -207,10 +206,10 @@ def test_two_ranks_keep_equal_weights_and_score_as_one(learned, tmp_path, engine
 
 def test_a_fault_or_a_signal_on_one_rank_stops_both_and_one_rank_resumes(labelled, tmp_path):
     settings = TINY | {"data.root": labelled, "run.dir": tmp_path, "train.max_steps": 6, "resume": "auto"}
-    for fault, message, step in (("file", "gone.png: cannot be read", 2), ("signal", "Stopped by a signal", 4)):
+    for fault, message, step in (("file", "gone.png: cannot be read", 2), ("signal", "Stopped by a signal", 5)):
         done = on_two_ranks(fault, settings)
         assert done.returncode != 0
         assert message in done.stderr
         assert last(tmp_path).step == step
-    call(train, resume=tmp_path, device="cpu")
+    resume(tmp_path)
     assert last(tmp_path).step == 6

@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 import yaml
+from scenes import dotted
 
 from segtrain.config.options import AUTO, configure
 from segtrain.data.profile import Profile
 from segtrain.data.samples import repeat_factors
 from segtrain.training.cost import Hardware
 from segtrain.training.optimiser import rate_factor
-from segtrain.training.plan import make_plan
+from segtrain.training.plan import plan
 
 CPU, GPU = Hardware(False, 1, 300, 300), Hardware(True, 1, 50_000, 50_000)
 
@@ -19,14 +20,13 @@ def profile(image=(512, 512), side=20, objects=30, images=100, tall=1.0, seed=0)
     return Profile(["a"], np.tile(image, (images, 1)), sizes, np.ones(len(sizes), int), np.arange(len(sizes)) % images)
 
 
-def plan(data, hardware=CPU, **settings):
-    config = configure({key.replace("__", "."): value for key, value in settings.items()})
-    return make_plan(config, data, data, hardware, trained_heads=False)
+def planned(data, hardware=CPU, **settings):
+    return plan(configure(dotted(settings)), data, data, hardware, trained_heads=False).config.as_settings()
 
 
 def test_small_objects_get_crops_and_small_anchors_and_large_ones_whole_images():
     small, large = (
-        plan(profile((3000, 4000), side, objects), train__max_minutes=5) for side, objects in ((14, 300), (1500, 3))
+        planned(profile((3000, 4000), side, objects), train__max_minutes=5) for side, objects in ((14, 300), (1500, 3))
     )
     assert small["augment.crop"] and small["data.scale"] >= 1
     assert small["model.anchor_sizes"][0] <= 16
@@ -36,12 +36,12 @@ def test_small_objects_get_crops_and_small_anchors_and_large_ones_whole_images()
 
 
 def test_anchors_follow_the_objects_shape():
-    assert min(plan(profile(tall=5))["model.anchor_ratios"]) > 2
-    assert min(plan(profile(tall=5), augment__rotate90=0.5)["model.anchor_ratios"]) < 0.5
+    assert min(planned(profile(tall=5))["model.anchor_ratios"]) > 2
+    assert min(planned(profile(tall=5), augment__rotate90=0.5)["model.anchor_ratios"]) < 0.5
 
 
 def test_longer_runs_get_more_of_everything():
-    short, long = (plan(profile(side=200, objects=4), train__max_minutes=minutes) for minutes in (4, 600))
+    short, long = (planned(profile(side=200, objects=4), train__max_minutes=minutes) for minutes in (4, 600))
     for key in (
         "data.image_size",
         "model.mask_rois",
@@ -54,14 +54,14 @@ def test_longer_runs_get_more_of_everything():
 
 
 def test_the_classic_job_and_the_stock_recipe():
-    classic = plan(profile(), data__image_size=1024, train__batch_size=8)
+    classic = planned(profile(), data__image_size=1024, train__batch_size=8)
     assert [classic[key] for key in ("data.image_size", "data.scale", "augment.crop", "train.batch_size")] == [
         1024,
         None,
         None,
         8,
     ]
-    stock = plan(profile(), recipe="torchvision")
+    stock = planned(profile(), recipe="torchvision")
     keys = (
         "data.short_side",
         "data.image_size",
@@ -80,16 +80,13 @@ def test_any_plan_is_valid_explained_and_its_own_fixed_point(seed):
     image, side, objects, images = np.exp(random.uniform([2.5, 0, 0, 0], [9, 7, 6, 6])).astype(int).tolist()
     data, hardware = profile((image, 2 * image), side, objects, images, seed=seed), [CPU, GPU][seed % 2]
     length = [{}, {"train.epochs": 3}, {"train.max_steps": 1}, {"train.max_minutes": 90}][seed // 2 % 4]
-    made = plan(data, hardware, **length, train__lr=0.123)
-    assert made["train.lr"] == 0.123
+    made = plan(configure(length | {"train.lr": 0.123}), data, data, hardware, trained_heads=False)
+    settings = made.config.as_settings()
+    assert settings["train.lr"] == 0.123
     assert all(made.reasons.values())
-    assert not [
-        key
-        for key, value in made.values.items()
-        if value == AUTO and key.startswith(("model.", "augment.")) and key != "model.weights"
-    ]
-    saved = yaml.safe_load(yaml.safe_dump(configure(made.values).flat()))
-    assert make_plan(configure(saved), data, data, hardware, False).values == made.values
+    assert [key for key, value in settings.items() if value == AUTO] == ["model.weights"]  # not the plan's to settle
+    saved = yaml.safe_load(yaml.safe_dump(configure(settings).flat()))
+    assert plan(configure(saved), data, data, hardware, trained_heads=False).config == made.config
 
 
 def test_rare_classes_are_repeated():
