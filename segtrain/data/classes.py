@@ -38,7 +38,8 @@ def settle(
     if label_map and not used <= set(reading.names.values()) and not options.single_class:
         renamed = _named_by(label_map, renamed, listing)
     if options.only_classes:
-        renamed = _only(options.only_classes, renamed, reading)
+        values = {name: spelled(code) for code, name in reading.names.items()} or {n: str(i) for n, i in ids.items()}
+        renamed = _only(options.only_classes, renamed, values)
     if options.single_class:
         renamed = dict.fromkeys(renamed, _single_name(list(renamed.values()), label_map))
 
@@ -73,9 +74,8 @@ def _named_by(label_map: LabelMap, names: dict[str, str], listing: Listing) -> d
     )
 
 
-def _only(wanted: list, names: dict[str, str], reading: Reading) -> dict[str, str]:
-    """A class is chosen by its name, in any letter case, or by its mask value."""
-    values = {name: spelled(code) for code, name in reading.names.items()}
+def _only(wanted: list, names: dict[str, str], values: dict[str, str]) -> dict[str, str]:
+    """A class is chosen by its name, in any letter case, or by its mask value or id."""
     chosen: set[str] = set()
     for entry in wanted:
         text = spelled(code_of(entry)) if isinstance(entry, list) else str(entry)

@@ -147,7 +147,9 @@ class DataSet:
         if with_splits and len(self.all):
             images = ", ".join(f"{len(part)} {name}" for name, part in self.splits.items() if len(part))
             if not len(self.all.catalog.given_split("val")):
-                images += f" (validation split off with data.split_seed={self.options.split_seed})"
+                groups = len(np.unique(self.groups.numbers))
+                in_groups = f", in {groups} groups of related pictures" if groups < len(self.all) else ""
+                images += f" (validation split off with data.split_seed={self.options.split_seed}{in_groups})"
         lines = [
             f"Data: {printable(str(self.options.root))}, read as {findings.layout}.",
             f"Images: {images}. Objects: {len(self.all.objects()[0])}. Classes: {some(findings.class_names, 12)}.",

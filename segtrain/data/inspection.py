@@ -38,6 +38,9 @@ class Inspected(NamedTuple):
     events: dict[str, int]  # counts, by the names in EVENTS
 
 
+Read = list[tuple[Record, Inspected]]
+
+
 def inspect(
     record: Record, reading: Reading, options: DataOptions, labels_ignore_exif: bool = False
 ) -> Inspected | BadFile:

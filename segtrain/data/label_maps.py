@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from segtrain.data.masks.codes import COLOUR, spelled
 from segtrain.errors import BadFile, SegtrainError
-from segtrain.runtime.console import some
+from segtrain.runtime.console import counted, some
 
 _BACKGROUND = re.compile(r"_*(background|bg|unlabell?ed)_*", re.I)
 _VOID = re.compile(r"_*(ignored?|void)_*", re.I)
@@ -48,9 +48,11 @@ class LabelMap:
         if self.listed and not set(codes) <= table.keys():
             table = self._numbered_for(codes)
         if unnamed := [spelled(code) for code in codes if code not in table]:
+            lack = f"no name for the values {some(unnamed, 8)}"
+            if not table:
+                lack = f"{counted(len(self), 'name')} for the {len(codes)} values {some(unnamed, 12)}"
             raise SegtrainError(
-                f"{self.source} has no name for the values {some(unnamed, 8)}. Give each value a name; "
-                "in a text file, each name has a line of its own."
+                f"{self.source} has {lack}. Give each value a name; in a text file, each has a line of its own."
             )
         return {code: table[code] for code in codes}
 

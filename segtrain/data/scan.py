@@ -12,13 +12,12 @@ from pathlib import Path
 import numpy as np
 
 from segtrain.config.options import AUTO, DataOptions
-from segtrain.data import accounting, class_lists, classes, twins
+from segtrain.data import accounting, class_lists, classes, plausibility, twins
 from segtrain.data.catalog import IMAGE, LIKENESS, NO_SPLIT, OBJECT, Catalog, Findings
-from segtrain.data.inspection import EVENTS, Inspected, inspect
+from segtrain.data.inspection import EVENTS, Inspected, Read, inspect
 from segtrain.data.label_maps import LabelMap
 from segtrain.data.layouts import recognise
 from segtrain.data.masks import evidence, values
-from segtrain.data.masks.codes import SPECK_AREA
 from segtrain.data.masks.reading import Reading
 from segtrain.data.records import OBJECT as NAMELESS
 from segtrain.data.records import SPLITS, Listing, Record
@@ -27,9 +26,9 @@ from segtrain.errors import BadFile, SegtrainError, Unreadable
 from segtrain.runtime.console import printable, some
 from segtrain.runtime.files import bundled, cache_folder, replacing
 from segtrain.runtime.machine import in_parallel
+from segtrain.structures import Instances, Size
 
 _NOT_PART_OF_A_SCAN = ("val_fraction", "split_seed", "group", "split", "skip_bad", "image_size", "short_side", "scale")
-Read = list[tuple[Record, Inspected]]
 
 
 def located(options: DataOptions) -> DataOptions:
@@ -88,13 +87,13 @@ def _read(trees: list[Tree], options: DataOptions) -> tuple[Catalog, list[BadFil
     results = _inspect_all(listing.records, reading, options)
     faults = [result for result in results if isinstance(result, BadFile)]
     good = [(record, result) for record, result in zip(listing.records, results) if isinstance(result, Inspected)]
-    _ask_about_crowds(good, options)
+    plausibility.ask_about_crowds(good, options)
     used = {
         name for _, one in good for name, crowd in zip(one.class_names, one.objects.rows["crowd"]) if name and not crowd
     }
     settled = classes.settle(used, listing, reading, label_map, options)
     good = [(record, _with_labels(result, settled.labels, options)) for record, result in good]
-    _ask_about_specks(good, options)
+    plausibility.ask_about_specks(good, settled.names if reading.kind == "classes" else [], options)
 
     decisions = listing.decisions + _what_makes_an_object(listing, reading, bool(mask_paths))
     if listing.possible_classes and used == {NAMELESS}:
@@ -187,33 +186,6 @@ def _with_labels(result: Inspected, labels: dict[str, int], options: DataOptions
     return result._replace(objects=result.objects.kept((rows["label"] > 0) | is_void))
 
 
-def _ask_about_crowds(good: Read, options: DataOptions) -> None:
-    crowds = sum(result.events.get("crowd", 0) for _, result in good)
-    if options.crowds == AUTO and 2 * crowds > sum(len(result.class_names) for _, result in good):
-        raise SegtrainError(
-            f"Most annotations in {options.root} are marked iscrowd, as some tools mark every painted mask. "
-            "If they are single objects, set data.crowds=objects; if they are crowds, data.crowds=ignore."
-        )
-
-
-def _ask_about_specks(good: Read, options: DataOptions) -> None:
-    """Whatever the form, a misreading tends to show as a dust of tiny objects, or as objects with no pixel."""
-    if options.min_area != AUTO or not good:
-        return
-    areas = [result.objects.rows["area"][~result.objects.rows["crowd"]] for _, result in good]
-    empty = [result.events.get("empty", 0) for _, result in good]
-    specks = [int((own < SPECK_AREA).sum()) + none for own, none in zip(areas, empty)]
-    total = sum(map(len, areas)) + sum(empty)
-    if 2 * sum(specks) > total:
-        worst = good[int(np.argmax(specks))][0].labels
-        raise SegtrainError(
-            f"{sum(specks):,} of {total:,} objects are specks of under {SPECK_AREA} pixels (see "
-            f"{worst.path if worst else options.root}). The labels may have been compressed, resized with smoothing, "
-            "or drawn at another scale: export them again. If the specks are dirt, set "
-            f"data.min_area={SPECK_AREA} to drop them; if the objects are that small, data.min_area=0."
-        )
-
-
 def _what_makes_an_object(listing: Listing, reading: Reading, from_values: bool) -> list[str]:
     meanings = sorted({text for record in listing.records if record.labels for text in record.labels.meanings(reading)})
     if from_values:
@@ -254,8 +226,10 @@ def _packed(findings: Findings, good: Read) -> Catalog:
     catalog = Catalog(findings, images, likeness, paths, names, ids, objects, runs)
 
     thumbnails = np.array([result.thumbnail for _, result in good], np.uint8).reshape(-1, twins.SIDE, twins.SIDE)
-    sizes = np.stack((images["width"], images["height"]), 1).astype(float)
-    layouts = twins.object_layout(sizes, catalog.owners(), objects["box"], objects["area"] * ~objects["crowd"])
-    likeness["group"] = twins.twin_groups(thumbnails, layouts)
+
+    def truth(i: int) -> tuple[Instances, Size]:
+        return catalog.instances(catalog.rows(i)), good[i][1].size
+
+    likeness["group"] = twins.twin_groups(thumbnails, images["count"] > 0, truth)
     likeness["look"] = [zlib.crc32(thumbnail.tobytes()) for thumbnail in thumbnails]
     return catalog

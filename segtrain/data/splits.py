@@ -16,6 +16,7 @@ from segtrain.data import twins
 from segtrain.data.catalog import NO_SPLIT, Catalog
 from segtrain.errors import SegtrainError
 
+MOST_EXCESS = 1 / 3  # of the pictures meant for training, the share that validation may take by chance
 _ROBOFLOW_COPY = re.compile(r"([^/]+)\.rf\.[0-9a-z]+\.\w+$", re.I)
 
 
@@ -32,6 +33,7 @@ NO_HISTORY = History(np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 class Groups(NamedTuple):
     numbers: np.ndarray  # [I], the same for pictures that must stay on one side
+    named: np.ndarray  # [I], likewise, but by data.group and file names alone
     keys: list[str]  # [I], what a picture's side is drawn from
     unmatched: list[int]  # the pictures that data.group does not match
 
@@ -42,7 +44,8 @@ def related(catalog: Catalog, options: DataOptions) -> Groups:
         pattern = re.compile(options.group) if options.group else None
     except re.error as error:
         raise SegtrainError(f"data.group={options.group} is not a regular expression ({error}). Correct it.") from None
-    links: list[tuple[int, int]] = []
+    by_name: list[tuple[int, int]] = []
+    by_look: list[tuple[int, int]] = []
     first_with: dict[Hashable, int] = {}
     keys, unmatched = [], []
     for i, (twin, look) in enumerate(catalog.likeness.tolist()):
@@ -55,11 +58,12 @@ def related(catalog: Catalog, options: DataOptions) -> Groups:
         if copy := _ROBOFLOW_COPY.search(path):
             own.append(f"source {copy[1]!r}")
         keys.append(own[0] if own else f"look {look}")
-        links += [(first_with.setdefault(key, i), i) for key in (*own, twin)]
+        by_name += [(first_with.setdefault(key, i), i) for key in own]
+        by_look.append((first_with.setdefault(twin, i), i))
     if keys and len(unmatched) == len(keys):
         example = catalog.path(0).removeprefix(f"{options.root}{os.sep}")
         raise SegtrainError(f"data.group={options.group} matches no picture's path, such as {example}. Correct it.")
-    return Groups(twins.joined(len(keys), np.array(links, int).reshape(-1, 2)), keys, unmatched)
+    return Groups(twins.joined(len(keys), by_name + by_look), twins.joined(len(keys), by_name), keys, unmatched)
 
 
 def split_indices(catalog: Catalog, options: DataOptions, groups: Groups, history: History) -> dict[str, np.ndarray]:
@@ -89,7 +93,10 @@ def _split_off(
 ) -> np.ndarray:
     """Groups whose draw is under the fraction validate. A few then move, if a side would be empty or lack a class."""
     digests, numbers, keys = catalog.images["digest"][pool], groups.numbers[pool], [groups.keys[i] for i in pool]
-    if len(np.unique(numbers)) < 2:  # All are related. Something must validate, and the warnings say what that costs.
+    # If all are related, something must still validate, and the warnings say what that costs.
+    if len(np.unique(numbers)) < 2 and 1 < len(np.unique(groups.named[pool])) < len(pool):
+        numbers = groups.named[pool]
+    elif len(np.unique(numbers)) < 2:
         numbers, keys = digests, list(map(str, digests))
     _, first, group_of = np.unique(numbers, return_index=True, return_inverse=True)
     count = len(first)
@@ -111,7 +118,10 @@ def _split_off(
     holds[owner[counted], catalog.objects["label"][counted]] = True
     holds[:, 0] = True
 
-    _limit_share(chosen, order, np.bincount(group_of), options.val_fraction)
+    sizes = np.bincount(group_of)
+    most = (options.val_fraction + (1 - options.val_fraction) * MOST_EXCESS) * len(pool)
+    _limit_share(chosen, order, sizes, most)
+    order = order[np.argsort(np.where(sizes[order] > most, sizes[order], 0), kind="stable")]  # the too large last
     _share_classes(chosen, order, holds)
     if not chosen.any() and len(order):
         chosen[order[0]] = True
@@ -124,9 +134,9 @@ def _draws(keys: Iterable[str], seed: int) -> np.ndarray:
     return np.array([int.from_bytes(one[:8], "big") / 2**64 for one in hashes])
 
 
-def _limit_share(chosen: np.ndarray, order: np.ndarray, sizes: np.ndarray, fraction: float) -> None:
+def _limit_share(chosen: np.ndarray, order: np.ndarray, sizes: np.ndarray, most: float) -> None:
     """By chance, or by one large group, validation may take far more than was asked. It then gives some back."""
-    excess = sizes[chosen].sum() - (fraction + (1 - fraction) / 3) * sizes.sum()
+    excess = sizes[chosen].sum() - most
     movable = order[::-1][chosen[order[::-1]]]
     for group in movable[np.argsort(-sizes[movable], kind="stable")]:
         if excess <= 0:

@@ -1,19 +1,27 @@
 """Finding near-identical pictures, such as video frames and copies saved in another way, without comparing all pairs.
 
-Two pictures are twins if their thumbnails are equal, or if their edges and their objects are both nearly the same.
-Pictures of different parts under one fixed camera look alike too, which is why the objects must agree.
+Two pictures are twins if their thumbnails are equal; or if their edges are far more alike than is usual in the set, and
+their objects lie in the same places. All retinas look alike, and so do all parts under one fixed camera.
 """
+
+from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 from PIL import Image
 from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
+from segtrain.structures import Instances, Size
+
 SIDE = 24  # of a thumbnail
 SAMPLES = 4  # pixels read along each side of a thumbnail's cell
-LEAST_LIKENESS = 0.8  # the correlation of two thumbnails' edges
-SAME_AREA = 0.8  # the smaller total of objects' area over the larger
-SAME_PLACE = 0.05  # how far the objects' centre and spread may differ, as a share of the picture
+# Likeness is the correlation of two thumbnails' edges. Unrelated photos have up to 0.4, and unrelated retinas 0.85.
+# A shift by a hundredth of the width leaves 0.85 of the one, and 0.95 of the other.
+TWIN_DIFFERENCE = 0.35  # at most, as a share of the usual difference
+MOST_ASKED_LIKENESS = 0.97  # however alike the usual pair is
+USUAL_PAIRS = 512
+LEAST_OVERLAP = 0.5  # of the objects' area in each cell
 ORDERINGS, NEIGHBOURS = 10, 2  # Pictures are sorted by that many random hashes, and compared with those next to them.
 HASH_BITS, HASH_SIDE = 48, 8
 PAIRS_AT_ONCE = 4096
@@ -30,50 +38,57 @@ def thumbnail(values: np.ndarray) -> np.ndarray:
     return ((small - small.min()) * (255 / (np.ptp(small) or 1))).round().astype(np.uint8)
 
 
-def twin_groups(thumbnails: np.ndarray, layouts: np.ndarray) -> np.ndarray:
-    """A group number [I] for each picture, from thumbnails [I, SIDE, SIDE] and `object_layout`s [I, 5]."""
-    count = len(thumbnails)
+def twin_groups(
+    thumbnails: np.ndarray, has_objects: np.ndarray, truth: Callable[[int], tuple[Instances, Size]]
+) -> np.ndarray:
+    """A group number [I] for each picture, from thumbnails [I, SIDE, SIDE]. `truth` gives one's objects and size."""
     first_seen: dict[bytes, int] = {}
-    equal = [(first_seen.setdefault(one.tobytes(), i), i) for i, one in enumerate(thumbnails)]
-    distinct = np.array([i for i in first_seen.values() if layouts[i, 0] > 0], int)
+    links = [(first_seen.setdefault(one.tobytes(), i), i) for i, one in enumerate(thumbnails)]
+    distinct = np.array([i for i in first_seen.values() if has_objects[i]], int)
 
-    pairs = _neighbours(thumbnails, distinct)
-    first, second = layouts[pairs[:, 0]], layouts[pairs[:, 1]]
-    same_area = np.minimum(first[:, 0], second[:, 0]) >= SAME_AREA * np.maximum(first[:, 0], second[:, 0])
-    pairs = pairs[same_area & (np.abs(first[:, 1:] - second[:, 1:]) <= SAME_PLACE).all(1)]
-    alike = [
-        part[likeness(thumbnails[part[:, 0]], thumbnails[part[:, 1]]) >= LEAST_LIKENESS]
-        for part in np.split(pairs, range(PAIRS_AT_ONCE, len(pairs), PAIRS_AT_ONCE))
-    ]
-    return joined(count, np.concatenate([np.array(equal, int).reshape(-1, 2), *alike]))
+    @lru_cache(PAIRS_AT_ONCE)
+    def cover(i: int) -> np.ndarray:
+        return _cover(*truth(i))
+
+    if len(distinct) > 1:
+        pairs, least = (
+            _neighbours(thumbnails, distinct),
+            _least_likeness(thumbnails[distinct[:: len(distinct) // USUAL_PAIRS + 1]]),
+        )
+        for part in np.split(pairs, range(PAIRS_AT_ONCE, len(pairs), PAIRS_AT_ONCE)):
+            for i, j in part[likeness(thumbnails[part[:, 0]], thumbnails[part[:, 1]]) >= least].tolist():
+                if np.minimum(cover(i), cover(j)).sum() >= LEAST_OVERLAP * np.maximum(cover(i), cover(j)).sum():
+                    links.append((i, j))
+    return joined(len(thumbnails), links)
 
 
-def joined(count: int, links: np.ndarray) -> np.ndarray:
-    """The group number of each of `count` items, where `links` [L, 2] join items."""
+def joined(count: int, pairs: list[tuple[int, int]]) -> np.ndarray:
+    """The group number of each of `count` items, where `pairs` join items."""
+    links = np.array(pairs, int).reshape(-1, 2)
     graph = coo_matrix((np.ones(len(links), bool), (links[:, 0], links[:, 1])), (count, count))
     return connected_components(graph, directed=False)[1]
-
-
-def object_layout(sizes: np.ndarray, owners: np.ndarray, boxes: np.ndarray, areas: np.ndarray) -> np.ndarray:
-    """[I, 5]: the objects' total area, and the centre and spread of that area in x and y, as shares of each picture.
-
-    `sizes` [I, 2] are widths and heights; `owners` [N], `boxes` [N, 4] and `areas` [N] describe the objects.
-    """
-
-    def mean(values: np.ndarray) -> np.ndarray:
-        sums = [np.bincount(owners, areas * column, len(sizes)) for column in values.T]
-        return np.stack(sums, 1) / np.maximum(total, 1)[:, None]
-
-    total = np.bincount(owners, areas, len(sizes))
-    centres = (boxes[:, :2] + boxes[:, 2:]) / 2 / sizes[owners]
-    centre = mean(centres)
-    spread = np.sqrt(mean((centres - centre[owners]) ** 2))
-    return np.column_stack((total / sizes.prod(1), centre, spread))
 
 
 def likeness(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """[P], the correlation of the edges of pairs of thumbnails [P, SIDE, SIDE]."""
     return (_edges(first) * _edges(second)).sum(1)
+
+
+def _least_likeness(thumbnails: np.ndarray) -> float:
+    """The lower quartile of all pairs stands for unrelated ones, even if many pictures are twins."""
+    edges = _edges(thumbnails)
+    usual = max(float(np.quantile((edges @ edges.T)[np.triu_indices(len(edges), 1)], 0.25)), 0)
+    return min(1 - TWIN_DIFFERENCE * (1 - usual), MOST_ASKED_LIKENESS)
+
+
+def _cover(truth: Instances, size: Size) -> np.ndarray:
+    """[SIDE * SIDE], the share of the picture that objects cover within each cell."""
+    step, cover = max(min(size) // (SIDE * SAMPLES**2), 1), np.zeros(SIDE * SIDE)
+    for mask in truth.masks:
+        rows, columns = np.nonzero(mask.pixels[::step, ::step])
+        cells = (rows * step + mask.y) * SIDE // size[0] * SIDE + (columns * step + mask.x) * SIDE // size[1]
+        cover += np.bincount(cells, minlength=SIDE * SIDE)
+    return cover * step**2 / (size[0] * size[1])
 
 
 def _edges(thumbnails: np.ndarray) -> np.ndarray:

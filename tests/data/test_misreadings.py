@@ -12,7 +12,7 @@ from scenes import NAMES, assert_reads, only, opened, save, scenes, write
 
 from segtrain import SegtrainError, load_dataset
 
-COLOURS = np.array([[0, 0, 0], [200, 0, 0], [0, 200, 0], [90, 90, 255]], np.uint8)
+COLOURS = np.array([[0, 0, 0], [0, 200, 0], [90, 90, 255], [200, 0, 0]], np.uint8)
 
 
 def through_jpeg(values, quality=75):
@@ -93,7 +93,7 @@ def test_tiles_of_every_fullness_are_not_taken_for_inverted(tmp_path):
 def test_specks_are_asked_about_in_any_form(tmp_path):
     def dusty(scene):
         values = scene.binary
-        values[0, ::3] = 255
+        values[0, ::3] = values[-1, ::3] = values[::3, -1] = 255
         return values
 
     with pytest.raises(SegtrainError, match=r"are specks.*masks/shot.*data\.min_area=10"):
@@ -251,3 +251,14 @@ def test_a_name_that_is_not_utf8_is_spelled_out(tmp_path):
     data = opened(write(tmp_path, made))
     assert data.all.name(0).encode() == rb"images/caf\udce9.png"
     assert data.all.picture(0).size == (96, 72)
+
+
+def test_noise_in_mask_values_does_not_become_a_class(tmp_path):
+    def noisy(scene):
+        values = scene.binary // 255
+        for x0, y0, _, _ in scene.boxes[1:]:
+            values[y0 + 1, x0 + 1] = 2
+        return values
+
+    with pytest.raises(SegtrainError, match="class 2 are specks"):
+        load_dataset(write(tmp_path, scenes(), values=noisy))

@@ -267,3 +267,24 @@ def test_pickled_arrays_are_never_opened(tmp_path):
     for scene in made:
         save(tmp_path / f"{scene.name}_cp_masks.png", scene.ids)
     assert_reads(load_dataset(tmp_path), made)
+
+
+@pytest.mark.parametrize(("pattern", "names"), [("CD{label}-{n}", ["CD1", "CD2", "CD3"]), ("cell{n}", ["cell"] * 3)])
+def test_imagej_digits_may_name_a_class_or_count_objects(tmp_path, pattern, names):
+    for scene in (made := with_pictures(tmp_path, scenes())):
+        labels = enumerate(scene.labels)
+        rois = [ImagejRoi.frompoints(corners(scene, n), name=pattern.format(label=label, n=n)) for n, label in labels]
+        save_rois(tmp_path / f"{scene.name}.zip", rois)
+    assert_reads(load_dataset(tmp_path), made, names)
+
+
+def test_run_lengths_of_pictures_that_were_resized_since_are_asked_about(tmp_path):
+    made = scenes()
+    rows = [(s.name, runs_of(s.ids == i + 1, "F"), *s.ids.shape) for s in made for i in range(len(s.boxes))]
+    for scene in made:
+        save(tmp_path / f"{scene.name}.png", scene.image.repeat(2, 0).repeat(2, 1))
+    save_table(tmp_path / "labels.csv", [("id", "rle"), *(row[:2] for row in rows)])
+    with pytest.raises(SegtrainError, match="do not clearly follow"):
+        load_dataset(tmp_path)
+    save_table(tmp_path / "labels.csv", [("id", "rle", "height", "width"), *rows])
+    assert load_dataset(tmp_path)[0][1]["boxes"].tolist() == np.multiply(made[0].boxes, 2).tolist()

@@ -10,7 +10,7 @@ from scenes import save, scenes, write
 from torch.utils.data import DataLoader
 
 import segtrain
-from segtrain.config.options import AugmentConfig
+from segtrain.config.run_config import AugmentConfig
 from segtrain.data.loading import StepBatches, loading
 from segtrain.data.samples import SampleStream
 from segtrain.structures import Mask, Resize

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from scenes import assert_reads, opened, save, scenes, write
+from scenes import SHARED, assert_reads, needs_shared, opened, save, scenes, write
 
 from segtrain import SegtrainError, load_dataset
 from segtrain.data.dataset import DataSet
@@ -129,3 +129,34 @@ def test_a_list_takes_pictures_out_of_a_train_folder(tmp_path):
     (tmp_path / "test.csv").write_text("file,site\nshot2.png,north")
     save(tmp_path / "figure.png", made[0].image)
     assert_reads(load_dataset(tmp_path, "test"), made[1:2])
+
+
+@needs_shared
+def test_different_retinas_are_not_twins():
+    assert len(set(opened(SHARED / "data/vessels").groups.numbers.tolist())) == 28
+
+
+def test_different_objects_on_one_background_are_not_twins(tmp_path):
+    ground = np.kron(np.random.default_rng(0).integers(0, 200, (12, 16, 3), np.uint8), np.ones((6, 6, 1), np.uint8))
+    made = [replace(scene, image=ground + scene.binary[..., None] // 40) for n in range(12) for scene in scenes(n, 1)]
+    made = [replace(scene, name=f"part{n}") for n, scene in enumerate(made)]
+    assert len(set(opened(write(tmp_path, made)).groups.numbers.tolist())) == 12
+
+
+def test_one_large_group_stays_in_training(tmp_path):
+    made = [replace(scene, name=f"video{max(n - 9, 0)}_{n}") for n, scene in enumerate(scenes(count=12))]
+    for seed in range(8):
+        assert len(opened(write(tmp_path, made), group=r"video\d", split_seed=seed).splits["val"]) <= 2
+
+
+def test_folds_are_refused_and_a_held_out_folder_is_left_out(tmp_path):
+    made = scenes()
+    write(tmp_path / "folds", made)
+    for fold, names in enumerate((["shot1", "shot2"], ["shot2", "shot1"])):
+        for split, name in zip(("train", "val"), names):
+            (tmp_path / f"folds/{split}_fold{fold}.txt").write_text(name)
+    with pytest.raises(SegtrainError, match="several folds"):
+        load_dataset(tmp_path / "folds")
+    write(tmp_path / "held/train", made[:4])
+    write(tmp_path / "held/eval", made[4:])
+    assert_reads(load_dataset(tmp_path / "held"), made[:4])

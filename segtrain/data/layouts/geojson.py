@@ -24,8 +24,8 @@ LEAST_EXTENT = 1.0  # In degrees, all of a picture's outlines together span less
 _OWN_WORDS = re.compile(r"(?<![a-z])(geojsons?|jsons?|qupath)(?![a-z])", re.I)
 _DETECTIONS = {"cell", "detection", "PathCellObject", "PathDetectionObject"}
 _ON_A_MAP = (
-    "is not in the picture's pixel coordinates; it may be in map coordinates. Convert it to pixels, from the top left "
-    "corner and with no `crs`, or rasterise it to a mask on the picture's grid (as gdal_rasterize does)."
+    "is not in the picture's pixel coordinates; it may be in map coordinates, or run from 0 to 1. Convert it to "
+    "pixels, from the top left corner and with no `crs`, or rasterise it to a mask (as gdal_rasterize does)."
 )
 Feature = dict[str, Any]
 Rings = list[np.ndarray]  # a polygon's outline [n, 2], then its holes
@@ -59,7 +59,8 @@ class FeatureFiles(Labels):
             points = np.concatenate(outlines)
             outside = ((points < 0) | (points > size[::-1])).any(1).all()
             stated = isinstance(content, dict) and content.get("crs")
-            if stated or np.ptp(points, axis=0).max() < LEAST_EXTENT or (outside and not _covers(points, size)):
+            is_tiny = np.ptp(points, axis=0).max() < LEAST_EXTENT or shapes.are_shares(outlines)
+            if stated or is_tiny or (outside and not _covers(points, size)):
                 raise BadFile(path, _ON_A_MAP)
             shapes.require_inside(outlines, size, path)
 
@@ -159,5 +160,5 @@ def _attributes(feature: Feature) -> dict[str, str]:
     properties = dict(feature.get("properties") or {})
     if isinstance(classification := properties.get("classification"), dict):
         properties["classification"] = classification.get("name") or ": ".join(classification.get("names", []))
-    plain = {name: str(value).strip() for name, value in properties.items() if isinstance(value, str | int)}
+    plain = {name: " ".join(str(value).split()) for name, value in properties.items() if isinstance(value, str | int)}
     return {name: value for name, value in plain.items() if value}

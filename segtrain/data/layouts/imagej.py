@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,7 @@ class RoiFiles(Labels):
     path: str
     paths: list[str]
     class_field: str | None
+    digits_count: bool  # in names, as in CD4 and CD8
 
     def files(self) -> list[str]:
         return self.paths
@@ -50,7 +52,7 @@ class RoiFiles(Labels):
     def _object(self, roi: ImagejRoi, outlines: list[np.ndarray], size: Size) -> Labelled | None:
         if not outlines:
             return None
-        name = _attributes(roi).get(self.class_field or "", UNCLASSIFIED)
+        name = _attributes(roi, self.digits_count).get(self.class_field or "", UNCLASSIFIED)
         return Labelled(name, codes.even_odd([shapes.filled(points, size) for points in outlines]))
 
 
@@ -58,13 +60,14 @@ def find(tree: Tree, options: DataOptions) -> Listing | None:
     files = tree.ending(".roi") + [name for name in tree.ending(".zip") if _is_roi_set(tree.path(name))]
     if not files:
         return None
-    rois, first = [], tree.path(files[0])
+    sampled, first = [], tree.path(files[0])
     for name in spread(files, FILES_SAMPLED):
         with suppress(BadFile):  # It is reported when it is used.
-            rois += _read(tree.path(name))
+            sampled.append(_read(tree.path(name)))
+    rois, digits_count = [roi for own in sampled for roi in own], any(map(_repeats_a_numbered_name, sampled))
     if rois and all(roi.roitype == ROI_TYPE.RECT and not roi.composite for roi in rois):
         raise BoxesOnly(first)
-    field = shapes.class_field(list(map(_attributes, rois)), options, first, any_name=False)
+    field = shapes.class_field([_attributes(roi, digits_count) for roi in rois], options, first, any_name=False)
     listing = Listing("ImageJ ROIs", numbered_classes=True)
     if field:
         listing.decisions.append(f"Classes are from each ROI's {field}.")
@@ -80,7 +83,9 @@ def find(tree: Tree, options: DataOptions) -> Listing | None:
             listing.consulted += [*paths, tree.path(picture)]
         else:
             paths = sets or paths  # Loose files beside a set are its unpacked copy.
-            listing.records.append(Record.of(tree, picture, RoiFiles(paths[0], paths, field) if paths else None))
+            listing.records.append(
+                Record.of(tree, picture, RoiFiles(paths[0], paths, field, digits_count) if paths else None)
+            )
     for name in orphans:
         listing.lacks_picture(tree.path(as_paired[name]))
     return listing
@@ -132,7 +137,17 @@ def _outlines(roi: ImagejRoi) -> list[np.ndarray]:
     return [points] if roi.roitype in _OUTLINED and len(points) else []
 
 
-def _attributes(roi: ImagejRoi) -> dict[str, str]:
-    """Its group, and its name less the numbers that ImageJ gives: `0012-0345` has no name, and `cell-2` is `cell`."""
-    name = re.sub(r"[\d\W_]+$", "", roi.name)
+def _attributes(roi: ImagejRoi, digits_count: bool) -> dict[str, str]:
+    """Its group and its name, less the counter that keeps names apart: `cell-2` is `cell`, and `0012-0345` is none."""
+    name = _without_counter(roi.name) if digits_count else re.sub(r"[\d\W_]+$", "", roi.name)
     return {key: str(value) for key, value in (("name", name), ("group", roi.group)) if value}
+
+
+def _without_counter(name: str) -> str:
+    return re.sub(r"(^\d+)?(-\d+)+$|_\d+$", "", name)
+
+
+def _repeats_a_numbered_name(rois: list[ImagejRoi]) -> bool:
+    """`CD4` and `CD4-1` in one picture show that the 4 belongs to the class. `cell1` and `cell2` only count."""
+    names = Counter(_without_counter(roi.name) for roi in rois)
+    return any(count > 1 and name[-1:].isdecimal() for name, count in names.items())

@@ -159,30 +159,35 @@ def _decoded(text: str, size: Size, by_rows: bool, first_pixel: int) -> Mask:
 
 def _runs_along_rows(labelled: list[tuple[Record, Rows]], path: str) -> bool:
     """Competitions differ, and nothing in the file says. In a square picture either order gives tidy shapes."""
-    contrasts = []
+    contrasts = []  # of each object, for each order: where it lies, and somewhere else
     for record, labels in spread(labelled, PICTURES_STUDIED):
         with suppress(BadFile):  # It is reported when it is used.
             values = decoding.decode(record.path).values
-            size = labels.size or values.shape[:2]
+            size, elsewhere = labels.size or values.shape[:2], values[::-1, ::-1]
             down, along = (labels.masks(size, by_rows, OBJECTS_STUDIED) for by_rows in (False, True))
             for (_, first), (_, second) in zip(down, along):
-                contrasts.append(
-                    [_edge_contrast(values, mask.resized(size, values.shape[:2])) for mask in (first, second)]
-                )
+                masks = [mask.resized(size, values.shape[:2]) for mask in (first, second)]
+                contrasts.append([[_edge_contrast(picture, mask) for picture in (values, elsewhere)] for mask in masks])
     if not contrasts:
         return False
     scores = np.array(contrasts)
-    scores /= np.maximum(scores.sum(1, keepdims=True), 1e-12)
-    down_score, along_score = scores.sum(0)
-    votes = np.sign(scores[:, 1] - scores[:, 0])
-    if max(down_score, along_score) > CLEARLY_SHARPER * min(down_score, along_score):
-        return bool(along_score > down_score)
-    if abs(votes.sum()) > CLEAR_MAJORITY * np.sqrt(np.count_nonzero(votes)):
-        return bool(votes.sum() > 0)
+    for order, other in ((0, 1), (1, 0)):
+        in_place = scores[:, order, 0]
+        if _clearly_sharper(in_place, scores[:, other, 0]) and _clearly_sharper(in_place, scores[:, order, 1]):
+            return bool(order)
     raise SegtrainError(
-        f"{path}: it is unclear whether its runs go down columns or along rows. Set data.rle_order=columns (the usual "
-        "on Kaggle) or data.rle_order=rows, and look at the overlays of `segtrain check`."
+        f"{path}: its outlines do not clearly follow the pictures' edges, whether the runs go down columns or along "
+        "rows. If the pictures were resized after labelling, add the old `height` and `width` as columns. Otherwise "
+        "set data.rle_order=columns (the usual) or data.rle_order=rows, and look at `segtrain check`'s overlays."
     )
+
+
+def _clearly_sharper(first: np.ndarray, second: np.ndarray) -> bool:
+    """By far over all objects together, or for a clear majority of them."""
+    both = np.maximum(first + second, 1e-12)
+    votes = np.sign(first - second)
+    by_far = (first / both).sum() > CLEARLY_SHARPER * (second / both).sum()
+    return bool(by_far or votes.sum() > CLEAR_MAJORITY * np.sqrt(np.count_nonzero(votes)))
 
 
 def _edge_contrast(values: np.ndarray, mask: Mask, reach: int = 2) -> float:

@@ -2,69 +2,102 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import combinations
 
 from segtrain.config.options import DataOptions
 from segtrain.data.layouts.pairing import telling
-from segtrain.data.names import TailIndex, file_of, names_only_a_split, split_named, stem_of
+from segtrain.data.names import TailIndex, file_of, folder_of, names_only_a_split, split_named, stem_of
 from segtrain.data.records import SPLITS, Listing, Record
 from segtrain.data.tree import Tree
-from segtrain.errors import BadFile
+from segtrain.errors import BadFile, SegtrainError
 from segtrain.pictures import decoding
 from segtrain.runtime.console import counted, some
 from segtrain.runtime.files import read_text
 
+_HELD_OUT = re.compile(r"(?<![a-z])(eval|evaluation|dev|h[eo]ld[ _-]?out)(?![a-z])", re.I)
+_SPLIT_TABLE = re.compile(r".*(splits?|folds?)(?![a-z]).*", re.I)
+
 
 def apply(tree: Tree, listing: Listing, options: DataOptions) -> None:
-    """Give listed pictures their split. One in several lists is kept from training.
+    """Give listed pictures their split, and settle those that neither a list nor a folder gives one."""
+    by_folder = {record.split for record in listing.records}
+    has_train_list = _apply_lists(tree, listing, options, by_folder)
+    loose = [record for record in listing.records if record.split is None and record.labels]
+    if has_train_list:
+        settle_unlisted(listing, loose, options, "no split list")
+    elif "train" in by_folder:
+        held_out = [record for record in loose if _HELD_OUT.search(folder_of(record.name))]
+        settle_unlisted(listing, held_out, options, "folders that seem held out, which data.val_root may name")
+        if others := [record.name for record in loose if not _HELD_OUT.search(folder_of(record.name))]:
+            listing.notes.append(f"{len(others)} images lie in no split's folder, and join training: {some(others)}")
+    tables = [name for name in tree.ending(".csv", ".json", ".xlsx") if _SPLIT_TABLE.fullmatch(stem_of(name))]
+    if tables and by_folder == {None} and tree.path(tables[0]) not in listing.consulted:
+        listing.notes.append(
+            f"{tables[0]} may give a split, and is not read. Write it as train.txt, val.txt and test.txt."
+        )
 
-    A list may take pictures out of a train folder, unless its own split has a folder too.
+
+def _apply_lists(tree: Tree, listing: Listing, options: DataOptions, by_folder: set[str | None]) -> bool:
+    """Returns whether a list names the training pictures.
+
+    A picture in several lists is kept from training. If all pictures have a folder's split, a list may still take some
+    out of the train folder, unless its own split has a folder too.
     """
     lists = _lists(tree, listing)
-    by_folder = {record.split for record in listing.records}
-    loose = [record for record in listing.records if record.split is None]
-    if not any(record.labels for record in loose):
-        loose = []
-    in_train = [record for record in listing.records if record.split == "train"]
-    if not lists or not (loose or in_train):
-        return
-    finder, unmatched, has_train_list = _Finder(loose or in_train), {}, False
+    has_loose = any(record.split is None and record.labels for record in listing.records)
+    open_to_lists = [record for record in listing.records if record.split == (None if has_loose else "train")]
+    if not lists or not open_to_lists:
+        return False
+    finder, unmatched = _Finder(open_to_lists), {}
+    members: dict[str, set[str]] = {}  # the paths in each list
     for name in sorted(lists, key=lambda name: SPLITS.index(lists[name])):
         path, split = tree.path(name), lists[name]
-        if not loose and split in by_folder:
+        if not has_loose and split in by_folder:
             listing.pass_over("split lists where the folders give the split", [path])
             continue
-        lines = [line for line in map(str.strip, read_text(path).splitlines()) if line and not line.startswith("#")]
-        found = {line: finder.find(line, path) for line in lines}
-        missing = [line for line, records in found.items() if not records]
-        if len(missing) == len(found) and (name.lower().endswith(".csv") or not names_only_a_split(stem_of(name))):
+        records, missing = finder.read(path)
+        if not records and (name.lower().endswith(".csv") or not names_only_a_split(stem_of(name))):
             continue  # such as training_log.txt
-        if name.lower().endswith(".csv") and missing[:1] == lines[:1]:
-            del missing[0]  # its header
         listing.consulted.append(path)
-        for record in (record for records in found.values() for record in records):
+        listing.decisions.append(f"{name} lists {counted(len(records), f'{split} image')}.")
+        members[name], unmatched[path] = {record.path for record in records}, missing
+        for record in records:
             if record.split in listing.category_ids:
                 listing.category_ids.setdefault(split, listing.category_ids[record.split])
             record.split = split
-        has_train_list |= split == "train" and len(missing) < len(found)
-        if missing:
-            unmatched[path] = missing
-        listing.decisions.append(f"{name} lists {counted(len(found) - len(missing), f'{split} image')}.")
+    _check_overlap(members, lists, listing)
 
-    unlisted = [record for record in loose if record.split is None]
-    labelled = [record.name for record in unlisted if record.labels]
+    has_train_list = any(lists[name] == "train" and paths for name, paths in members.items())
+    unlisted = [record.name for record in open_to_lists if record.split is None and record.labels]
     for path, missing in unmatched.items():
-        if labelled and not (has_train_list and options.unlisted == "skip" and len(missing) < len(labelled) / 2):
-            # The pictures in no list may be the ones meant, and must not be trained on.
+        # The pictures in no list may be the ones meant, unless they are far more, and are left out in any case.
+        is_harmless = has_train_list and options.unlisted == "skip" and 2 * len(missing) < len(unlisted)
+        if missing and unlisted and not is_harmless:
             raise BadFile(
                 path,
-                f"lists {some(missing)}, which no picture is called, while {some(labelled)} are in no list. "
+                f"lists {some(missing)}, which no picture is called, while {some(unlisted)} are in no list. "
                 "Correct those lines, or remove them.",
             )
         listing.pass_over("listed names that match no picture", (f"{file_of(path)}: {line}" for line in missing))
-    if has_train_list:
-        settle_unlisted(listing, [record for record in unlisted if record.labels], options, "no split list")
+    return has_train_list
+
+
+def _check_overlap(members: dict[str, set[str]], splits: dict[str, str], listing: Listing) -> None:
+    counts = Counter(splits[name] for name in members)
+    for first, second in combinations(members, 2):
+        shared = members[first] & members[second]
+        if not shared or splits[first] == splits[second]:
+            continue
+        if max(counts[splits[first]], counts[splits[second]]) > 1:
+            raise SegtrainError(
+                f"{first} and {second} share pictures, and there are {len(members)} lists, as for several folds. "
+                "Keep the lists of one fold in the folder, and move the others out."
+            )
+        listing.notes.append(
+            f"{len(shared)} images are in both {first} and {second}, and go to {splits[second]} alone."
+        )
 
 
 def settle_unlisted(listing: Listing, unlisted: list[Record], options: DataOptions, where: str) -> None:
@@ -98,7 +131,16 @@ class _Finder:
         for path in self._records:
             self._by_words[telling(path)].append(path)
 
-    def find(self, line: str, source: str) -> list[Record]:
+    def read(self, path: str) -> tuple[list[Record], list[str]]:
+        """The pictures that a list names, and the lines that name none."""
+        lines = [line for line in map(str.strip, read_text(path).splitlines()) if line and not line.startswith("#")]
+        found = {line: self._find(line, path) for line in lines}
+        if path.lower().endswith(".csv") and lines and (not found[lines[0]] or lines[0].startswith(",")):
+            del found[lines[0]]  # its header
+        records = {record.path: record for own in found.values() for record in own}
+        return list(records.values()), [line for line, own in found.items() if not own]
+
+    def _find(self, line: str, source: str) -> list[Record]:
         paths = next(filter(None, self._guesses(line)), [])
         labelled = [path for path in paths if self._records[path].labels]
         if len(labelled) > 1:
@@ -107,7 +149,9 @@ class _Finder:
 
     def _guesses(self, line: str) -> Iterator[list[str]]:
         """The strictest first. A line may go on with the mask's path, or a class."""
-        texts = [text.strip("\"' ") for text in (line, re.split(r"[,;\t]", line)[0], line.split()[0])]
+        cells = re.split(r"[,;\t]", line)
+        named = [cell for cell in cells if cell.strip("\"' ").lower().endswith(decoding.EXTENSIONS)]  # after an index
+        texts = [text.strip("\"' ") for text in (line, (named or cells)[0], line.split()[0])]
         stems = [os.path.splitext(text)[0] if text.lower().endswith(decoding.EXTENSIONS) else text for text in texts]
         for text, stem in zip(texts, stems):
             yield self._by_name.find(text)[0]

@@ -14,6 +14,7 @@ from segtrain.data.names import file_of, folder_of, words
 from segtrain.data.records import UNCLASSIFIED, Drawn, Labelled, Labels, Listing
 from segtrain.data.tree import Tree
 from segtrain.errors import BadFile
+from segtrain.runtime.console import some
 from segtrain.runtime.files import read_json
 from segtrain.structures import Size
 
@@ -50,10 +51,10 @@ def find(tree: Tree, options: DataOptions) -> Listing | None:
     for path in [options.annotations] if options.annotations else map(tree.path, tree.ending(".json")):
         if pictures := _pictures(path, listing):
             other = first_with.setdefault((folder_of(path), *sorted(pictures)), path)
-            if files.get(other) == pictures:
-                listing.pass_over("VIA files that repeat another", [path])  # as a project does its export
-            else:
+            if other not in files or _shapes(files[other]) != _shapes(pictures):
                 files[path] = pictures
+            else:  # as a project repeats its export
+                listing.pass_over("VIA files that repeat another's outlines", [path])
     if not files:
         return None
 
@@ -65,6 +66,11 @@ def find(tree: Tree, options: DataOptions) -> Listing | None:
         field = shapes.class_field(list(map(_attributes, regions)), options, first, any_name=True)
     if field:
         listing.decisions.append(f"Classes are from the attribute {field!r}.")
+    elif unused := sorted({name for region in regions for name in _attributes(region)}):
+        listing.notes.append(
+            f"All objects are read as one class, since no value of {some(unused)} recurs enough to be a class. "
+            "If one of these does hold the class, name it with data.class_field."
+        )
     locator = Locator(tree, listing, given=bool(options.annotations))
     for path, pictures in files.items():
         # VIA lists every picture that was loaded, so one with no region may not have been looked at.
@@ -83,7 +89,10 @@ def _pictures(path: str, listing: Listing) -> dict[str, list[Region]]:
         if "via" in words(file_of(path)):
             raise
         return {}
+    descriptions = {}
     if isinstance(content, dict):
+        with well_formed(path, "an attribute"):
+            descriptions = _descriptions(content)
         content = content.get("_via_img_metadata", content)
         content = [content] if "filename" in content else list(content.values())
     if not isinstance(content, list) or not any(
@@ -96,11 +105,30 @@ def _pictures(path: str, listing: Listing) -> dict[str, list[Region]]:
             regions = entry["regions"] or []
             regions = list(regions.values()) if isinstance(regions, dict) else regions  # version 1 numbers them
             regions = [region for region in regions if region]
+            for attributes in filter(None, (region.get("region_attributes") for region in regions)):
+                attributes.update(
+                    {name: descriptions.get((name, str(value)), value) for name, value in attributes.items()}
+                )
             known = pictures.setdefault(str(entry["filename"]), [])
             if known and regions and known != regions:
                 listing.fault(path, f"labels {entry['filename']} twice, in different ways. Remove one entry.")
             known[:] = known or regions
     return pictures
+
+
+def _shapes(pictures: dict[str, list[Region]]) -> dict[str, list[Any]]:
+    return {name: [region.get("shape_attributes") for region in regions] for name, regions in pictures.items()}
+
+
+def _descriptions(project: dict[str, Any]) -> dict[tuple[str, str], str]:
+    """A project describes each option of a dropdown. An option that is a bare number is better known by that."""
+    attributes = project.get("_via_attributes", {}).get("region", {})
+    return {
+        (name, option): description
+        for name, attribute in attributes.items()
+        for option, description in (attribute.get("options") or {}).items()
+        if option.isdecimal() and description
+    }
 
 
 def _attributes(region: Region) -> dict[str, str]:
@@ -110,7 +138,7 @@ def _attributes(region: Region) -> dict[str, str]:
         if isinstance(value, dict):
             value = " + ".join(sorted(option for option, ticked in value.items() if ticked))
         if value is not None and str(value).strip():
-            values[name] = str(value).strip()
+            values[name] = " ".join(str(value).split())
     return values
 
 

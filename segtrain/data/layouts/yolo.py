@@ -114,7 +114,7 @@ def _settings(tree: Tree) -> tuple[str, dict[str, Any]]:
 def _names(tree: Tree, options: DataOptions, listing: Listing, path: str, settings: dict[str, Any]) -> dict[int, str]:
     """By class number, from 0."""
     listing.consulted.append(path)
-    if options.classes is not None:
+    if options.classes is not None and not options.single_class:
         given = class_lists.from_setting(options.classes)
         return given.by_code or dict(enumerate(given.listed))
     if settings:

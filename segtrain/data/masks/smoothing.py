@@ -11,11 +11,11 @@ import numpy as np
 from scipy import ndimage
 
 from segtrain.data.masks import codes
-from segtrain.data.masks.codes import COLOUR, EIGHT_WAYS, SPECK_AREA
+from segtrain.data.masks.codes import COLOUR, EIGHT_WAYS
 
 WINDOW = 1024  # pixels; a larger mask is studied in part
 FRINGE_REACH = 3  # pixels from a fringe to the solid areas on both its sides
-LEAST_FRINGE_PIXELS, LEAST_FRINGE_SHARE = 20, 0.1  # of the pixels along edges
+LEAST_FRINGE_PIXELS, LEAST_FRINGE_SHARE = 20, 0.2  # of the pixels along edges
 VALUES_STUDIED = 40
 SCATTERED_PIECES = 3  # A value with no solid pixel, in this many pieces, is scattered.
 CLEARLY_NEARER = 3  # times, of a value to one neighbour than to the other
@@ -33,8 +33,8 @@ class Edges(NamedTuple):
 
     path: str
     spoilt: bool  # it has fringes or scattered values
-    blobs: int  # connected areas that are not background, specks aside
-    coreless: int  # those with no solid pixel
+    cores: int  # solid areas that are not background
+    coreless: int  # drawn areas too far from any, which sharpening would lose
     raised: int  # pixels well above the background
     shades: np.ndarray  # the brightness of each pixel in a flat area that is not background
     hues: np.ndarray  # [n, 3], of some bright pixels
@@ -50,9 +50,8 @@ def study(path: str, by_colour: bool, background: int, void: int | None) -> Edge
     solid, drawn = _solid(grid), grid != background
     spoilt = not coded.lossy and (_has_fringes(grid, solid) or _is_scattered(grid, solid, background))
 
-    numbered, _ = ndimage.label(drawn, EIGHT_WAYS)
-    is_blob = np.bincount(numbered.ravel())[1:] >= SPECK_AREA
-    has_core = np.bincount(numbered[solid], minlength=len(is_blob) + 1)[1:] > 0
+    cores = solid & drawn
+    stranded = ndimage.minimum_filter(drawn, 3) & ~ndimage.maximum_filter(cores, 2 * FRINGE_REACH + 3)
 
     level = codes.contrast(grid, background)
     peak = level.max()
@@ -65,8 +64,8 @@ def study(path: str, by_colour: bool, background: int, void: int | None) -> Edge
     return Edges(
         path=path,
         spoilt=bool(spoilt),
-        blobs=int(is_blob.sum()),
-        coreless=int((is_blob & ~has_core).sum()),
+        cores=ndimage.label(cores, EIGHT_WAYS)[1],
+        coreless=ndimage.label(stranded, EIGHT_WAYS)[1],
         raised=int(raised.sum()),
         shades=level[flat | dim],
         hues=rgb / np.maximum(rgb.max(1, keepdims=True), 1),
@@ -76,7 +75,7 @@ def study(path: str, by_colour: bool, background: int, void: int | None) -> Edge
 
 
 def can_be_sharpened(studied: list[Edges]) -> bool:
-    return sum(one.coreless for one in studied) <= MOST_CORELESS * sum(one.blobs for one in studied)
+    return sum(one.coreless for one in studied) <= MOST_CORELESS * sum(one.cores for one in studied)
 
 
 def sharpened(grid: np.ndarray) -> np.ndarray:
@@ -117,7 +116,8 @@ def _has_fringes(grid: np.ndarray, solid: np.ndarray) -> bool:
     blend = (lowest < grid) & (grid < highest)
     if grid.max() >= COLOUR:  # Colours have no order, but a blend of two is seldom one that was drawn.
         blend |= (lowest < highest) & ~np.isin(grid, np.unique(grid[solid]))
-    fringe, edges = (blend & ~solid).sum(), (grid > ndimage.minimum_filter(grid, 3)).sum()
+    has_room = highest - lowest > 1  # for a value between
+    fringe, edges = (blend & ~solid).sum(), (has_room & (grid > ndimage.minimum_filter(grid, 3))).sum()
     return fringe >= max(LEAST_FRINGE_PIXELS, LEAST_FRINGE_SHARE * edges)
 
 

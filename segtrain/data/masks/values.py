@@ -47,9 +47,7 @@ def decide(
     """
     if not found.masks:
         return Reading(reason="no mask could be read")
-    # Choosing classes among the values of one mask says that they are classes.
-    chosen = bool(options.only_classes) and options.masks in (AUTO, "classes") and not several_masks
-    chosen &= len(found.pixels) > 2 and not found.lossy
+    chosen = not several_masks and _picks_among_values(found, options, label_map)
     background = _background(found, options, label_map, class_masks, chosen)
     void = _stated_void(found, options, label_map, class_masks)
     reading = Reading(
@@ -80,6 +78,17 @@ def decide(
     if kind == "classes":
         return replace(reading, names=_class_names(found, values, label_map, options))
     return _with_inverted(reading, found, options) if kind == "binary" else reading
+
+
+def _picks_among_values(found: Survey, options: DataOptions, label_map: LabelMap | None) -> bool:
+    """Whether data.only_classes says that the values are classes. It does not, where they are plainly ids."""
+    if not options.only_classes or options.masks not in (AUTO, "classes") or found.lossy or len(found.pixels) <= 2:
+        return False
+    if options.masks == "classes":
+        return True
+    is_crowded = max(len(mask.codes) for mask in found.masks) > MANY_IN_A_MASK
+    are_ids = is_crowded and share_in_pieces(found, 0, None) < ALWAYS_WHOLE
+    return not are_ids and not (label_map and len(label_map) == 1)
 
 
 def _background(
@@ -188,11 +197,13 @@ def _unless_exact(reading: Reading, found: Survey, options: DataOptions) -> Read
 
     remedies = ["Export them again as PNG, and resize them only by nearest neighbour."]
     if not found.lossy and smoothing.can_be_sharpened(studied):
-        remedies.append("Or set data.smoothed=true to remove the fringes, with any part thinner than 3 pixels.")
+        remedies.append(
+            "Or set data.smoothed=true to remove the fringes; parts thinner than about 5 pixels go with them."
+        )
     if can_be_cut and (one_shade or found.lossy):
         remedies.append("If all that is bright is one class, set data.masks=binary.")
-    if not found.lossy:
-        remedies.append("If the thin lines and specks were drawn on purpose, set data.smoothed=false.")
+    if not found.lossy and (len(found.pixels) <= LEAST_SOFT_VALUES or 2 * len(spoilt) < len(studied)):
+        remedies.append("If the thin lines along the edges were drawn on purpose, set data.smoothed=false.")
     raise SegtrainError(
         "The masks' ids or classes are blurred together, as by lossy compression or resizing with smoothing "
         f"(see {some(spoilt or [found.example])}). {' '.join(remedies)}"
