@@ -59,6 +59,7 @@ def run(command: str) -> None:
         return
     stop = process.listen_for_signals()
     process.quieten_libraries()
+    process.escape_what_the_console_lacks()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Have Hydra raise errors, not print them.
     with _one_message(stop):
         flags, overrides, typed = prepared(sys.argv[1:], command)

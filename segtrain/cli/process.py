@@ -1,6 +1,7 @@
 """Settings of the whole process. The Python interface makes none of them, since that process is the caller's."""
 
 import ctypes
+import io
 import logging
 import os
 import signal
@@ -48,6 +49,12 @@ def quieten_libraries() -> None:
             threading.__excepthook__(failure)
 
     threading.excepthook = on_thread_failure
+
+
+def escape_what_the_console_lacks() -> None:
+    """Hydra prints the settings, whose names and paths may have letters outside the console's encoding."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def tune_for_models() -> None:

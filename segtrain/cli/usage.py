@@ -59,11 +59,11 @@ def help_for(name: str) -> str:
 
 
 def version() -> str:
-    try:
+    project = bundled("conf").parent / "pyproject.toml"
+    if not project.exists():
         return f"segtrain {metadata.version('segtrain')}"
-    except metadata.PackageNotFoundError:  # a checkout that is run without being installed
-        project = (bundled("conf").parent / "pyproject.toml").read_text(encoding="utf-8")
-        return "segtrain " + re.findall(r'^version = "(.*)"', project, re.M)[0]
+    # A checkout may not be installed, or may have moved on since.
+    return "segtrain " + re.findall(r'^version = "(.*)"', project.read_text(encoding="utf-8"), re.M)[0]
 
 
 def _settings(keys: frozenset[str]) -> str:

@@ -7,7 +7,7 @@ from functools import cache
 from types import UnionType
 from typing import Annotated, Any, Final, Literal, Union, get_args, get_origin, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from segtrain.errors import SegtrainError
 from segtrain.runtime.files import bundled, read_yaml
@@ -17,9 +17,17 @@ DATA_PATHS = "data.root", "data.val_root", "data.annotations", "data.val_annotat
 SIZE_KEYS = "data.scale", "data.image_size", "data.short_side"
 LENGTH_KEYS = "train.epochs", "train.max_steps", "train.max_minutes"
 
+
+def _not_empty(text: str) -> str:
+    """pydantic's own check of length refuses a path that is not UTF-8."""
+    if not text:
+        raise ValueError("is empty")
+    return text
+
+
 # pydantic checks each range. The text beside it words the message.
 Auto = Literal["auto"]
-Text = Annotated[str, Field(min_length=1), "text"]
+Text = Annotated[str, AfterValidator(_not_empty), "text"]
 Count = Annotated[int, Field(ge=1), "a whole number from 1"]
 Natural = Annotated[int, Field(ge=0, lt=2**63), "a whole number from 0"]
 Side = Annotated[int, Field(ge=32, le=32768), "a number of pixels from 32 to 32768"]

@@ -13,7 +13,6 @@ from PIL import Image
 
 from segtrain.checkpoint import Checkpoint
 from segtrain.config.options import configure
-from segtrain.config.scopes import require_in_scope
 from segtrain.errors import SegtrainError
 from segtrain.pictures import decoding, drawing
 from segtrain.prediction.detector import Detector, threshold_for
@@ -63,7 +62,8 @@ class Predictor:
         model = {"model.engine": engine, "model.max_detections": max_detections}
         settings = {key: value for key, value in model.items() if value is not None}
         checked = configure(settings | {f"predict.{key}": value for key, value in options.items()})
-        require_in_scope("predict", checked, checked.given)
+        if for_files := sorted(checked.given & {"predict.masks", "predict.overlays"}):
+            raise SegtrainError(f"Predictor does not use {for_files[0]}, since it writes no files. Leave it out.")
         saved = Checkpoint.load(checkpoint)
         self.class_names, self.score_threshold = saved.spec.class_names, threshold_for(saved, checked)
         with torch.random.fork_rng([]):

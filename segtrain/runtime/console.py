@@ -11,6 +11,10 @@ from tqdm import tqdm
 log = logging.getLogger("segtrain")
 
 
+class Bar(tqdm):
+    monitor_interval = 0  # Otherwise the first bar, even a hidden one, starts a thread that never ends.
+
+
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "drawn_as_bar", False) and on_terminal():
@@ -56,7 +60,7 @@ def on_terminal() -> bool:
 
 def progress(items: Iterable[Any], label: str, total: int | None = None) -> Iterable[Any]:
     """Draw a bar, on a terminal only, if going through `items` takes a while."""
-    return tqdm(items, label, total, leave=False, unit="image", delay=0.5, disable=not on_terminal())
+    return Bar(items, label, total, leave=False, unit="image", delay=0.5, disable=not on_terminal())
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

@@ -57,7 +57,8 @@ class Outputs:
         for name, *stamp in json_lines(self._manifest):
             self._stamps[name].append((stamp[0], stamp[1]))
         # Only the names below are ever removed, whatever a manifest says.
-        self._earlier = [name for top in names for name in self._files_at(top)]
+        self._names = list(names)
+        self._earlier = [name for top in self._names for name in self._files_at(top)]
         read = {os.path.realpath(os.path.expanduser(path)) for path in inputs if path}
         for name in self._earlier:
             path = folder / name
@@ -71,6 +72,9 @@ class Outputs:
 
     def remove_earlier(self, keep: Iterable[str] = ()) -> None:
         """Remove what this command wrote here before, so that old results never mix with new ones."""
+        for top in self._names:  # A kill leaves the file that was being written.
+            for partial in [*self.folder.glob(f".{top}.*.partial"), *self.folder.glob(f"{top}/**/.*.partial")]:
+                partial.unlink()
         kept = set(keep)
         for name in self._earlier:
             if name not in kept:

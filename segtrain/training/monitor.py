@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
-from tqdm import tqdm
 
 from segtrain.checkpoint import Progress
-from segtrain.runtime.console import duration, log, on_terminal, printable
+from segtrain.runtime.console import Bar, duration, log, on_terminal, printable
 
 
 class Interval(NamedTuple):
@@ -33,7 +32,7 @@ class Monitor:
 
             # What a killed run logged after its last checkpoint is dropped, so that curves do not overlap.
             self._board = SummaryWriter(folder / "tensorboard", purge_step=progress.steps + 1, flush_secs=10)
-        self._bar = tqdm(
+        self._bar = Bar(
             total=1.0,
             bar_format="{percentage:3.0f}%|{bar}| {desc}",
             disable=not (shown and on_terminal()),
