@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -182,6 +183,18 @@ def train_tiny(root, folder, **settings):
 def resume(run, **settings):
     """In keys, `__` stands for the dot."""
     return segtrain.train(settings={"resume": run, "device": "cpu", **dotted(settings)})
+
+
+def contents(folder):
+    """A hash of each file under `folder`, less a run's lock and log."""
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name not in (".lock", "train.log")]
+    return {path.relative_to(folder).as_posix(): zlib.crc32(path.read_bytes()) for path in files}
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
 
 
 def arguments(settings):

@@ -10,6 +10,7 @@ import yaml
 from scenes import REPO, TINY, arguments, scenes, shell, write
 
 from segtrain.config import options
+from segtrain.config.scopes import SCOPES
 
 
 @pytest.mark.parametrize(
@@ -29,6 +30,7 @@ def test_paths_arrive_as_typed(command_line, capsys, path):
         ("train epochs=3", "train.epochs"),
         ("train train.batch_size=many", "a whole number from 1"),
         ("train augment.hflip=2", "from 0 to 1"),
+        ("train run.dir=", "run.dir='' is not valid"),
         ("train seed=1,2", "--multirun"),
         ("train model=yolo", "maskrcnn_resnet50_fpn_v2"),
         ("train my/folder", "key=value"),
@@ -37,6 +39,13 @@ def test_paths_arrive_as_typed(command_line, capsys, path):
         ("train resume=.", "holds no run"),
         ("evaluate", "checkpoint="),
         ("predict checkpoint=x", "input="),
+        ("export checkpoint=x predict.flip=true", "export does not use predict.flip"),
+        ("predict checkpoint=x input=y data.image_size=512", "resizes pictures as it was trained to"),
+        ("predict checkpoint=x input=y augment=top_down", "predict does not use augment=top_down"),
+        ("evaluate checkpoint=x train.lr=0.1", "It is a setting of train"),
+        ("evaluate predictions=x predict.flip=true", "evaluate with predictions= does not use predict.flip"),
+        ("train checkpoint=x", "train does not use checkpoint"),
+        ("download seed=1", "download does not use seed"),
         ("fit", "segtrain train"),
         pytest.param(
             "train device=cuda",
@@ -87,6 +96,49 @@ def test_a_runs_config_repeats_it(command_line, capsys, learned):
 
 def test_every_setting_has_one_value_and_one_type():
     assert options.defaults().keys() == options.TYPES.keys()
+
+
+@pytest.mark.parametrize(
+    ("command", "own", "foreign"),
+    [
+        ("train", "train.max_minutes", "checkpoint"),
+        ("evaluate", "data.split", "train.lr"),
+        ("check", "data.masks", "resume"),
+        ("predict", "predict.overlays", "data.root"),
+        ("export", "predict.score_threshold", "predict.flip"),
+        ("download", "model.weights", "run.dir"),
+    ],
+)
+def test_help_shows_a_commands_own_settings_and_an_example(command_line, capsys, command, own, foreign):
+    command_line(command, "--help")
+    text = capsys.readouterr().out
+    listed = set(re.findall(r"^  ([\w.]+)=", text, re.M))
+    assert listed == SCOPES[command]
+    assert own in listed
+    assert foreign not in listed
+    example = re.search(r"^Example: segtrain (.*)", text, re.M)[1].split()
+    assert example[0] == command
+    assert {word.partition("=")[0] for word in example[1:]} <= listed | {"augment"}
+    command_line(*example, "--cfg", "job")
+    assert options.flatten(yaml.safe_load(capsys.readouterr().out)) != options.defaults()
+
+
+@pytest.mark.parametrize("words", [["--version"], ["predict", "--version"]])
+def test_the_version_is_the_projects(command_line, capsys, words):
+    command_line(*words)
+    version = re.search(r'^version = "(.*)"', (REPO / "pyproject.toml").read_text(), re.M)[1]
+    assert capsys.readouterr().out == f"segtrain {version}\n"
+
+
+@pytest.mark.parametrize("flags", [[], ["--cfg", "job"]], ids=["train", "cfg"])
+def test_a_console_that_lacks_a_class_names_letters_gets_escapes(labelled, tmp_path, flags):
+    settings = TINY | {"data.root": labelled, "run.dir": tmp_path, "data.classes": "[細胞,核,c]", "train.max_steps": 1}
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    done = shell("train.py", *arguments(settings), *flags, env=environment, encoding="cp1252")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert r"\u7d30\u80de" in done.stdout
+    if not flags:
+        assert all("細胞" in (tmp_path / name).read_text(encoding="utf-8") for name in ("train.log", "report.html"))
 
 
 def test_help_does_not_import_torch():

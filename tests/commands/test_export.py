@@ -1,6 +1,7 @@
 import copy
 import json
 import re
+import signal
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,7 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
-from scenes import NAMES, REPO, call, curved_scenes, mask_ious, scenes
+from scenes import NAMES, REPO, call, contents, curved_scenes, mask_ious, scenes
 
 import segtrain
 from segtrain.checkpoint import Checkpoint
@@ -86,3 +87,27 @@ def test_onnx_takes_other_sizes_and_empty_images(deep, tmp_path):
         require_same(tuple(map(torch.from_numpy, found)), [boxes + 5, *found[1:]])
     boxes, _, _, masks = session.run(None, {"image": np.full((3, 100, 300), LOW + 200, np.float32)})
     assert (boxes.shape, masks.shape) == ((0, 4), (0, 1, 100, 300))
+
+
+def test_a_threshold_and_a_limit_that_are_given_go_into_the_model(learned, tmp_path):
+    image = curved_scenes()[3].image
+    scores = segtrain.Predictor(learned, "cpu", score_threshold=0.05)(image).scores
+    threshold = float(scores[2:4].mean())
+    settings = {"checkpoint": learned, "run__dir": tmp_path, "predict__score_threshold": threshold}
+    saved = torch.load(call(export, **settings, model__max_detections=7), weights_only=True)
+    assert (saved["score_threshold"], saved["options"]["box_score_thresh"]) == (threshold, threshold)
+    assert saved["options"]["box_detections_per_img"] == 7
+    session = onnxruntime.InferenceSession(call(export, **settings, format="onnx"))
+    (found,) = session.run(["scores"], {"image": image.astype(np.float32).transpose(2, 0, 1) / 255})
+    np.testing.assert_allclose(found, scores[:3], atol=0.01)
+
+
+def test_sigterm_while_tracing_ends_in_one_line_and_no_file(learned, tmp_path, command_line, capsys):
+    def terminate(layer, _inputs):
+        if isinstance(layer, torch.nn.Conv2d):
+            signal.raise_signal(signal.SIGTERM)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(terminate), pytest.raises(SystemExit, match="143"):
+        command_line("export", f"checkpoint={learned}", "format=onnx", f"run.dir={tmp_path}")
+    assert capsys.readouterr().err == "Interrupted.\n"
+    assert not contents(tmp_path)

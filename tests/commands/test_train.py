@@ -1,14 +1,17 @@
 import json
+import os
 
 import numpy as np
 import pytest
 import torch
 import yaml
-from scenes import NAMES, curved_scenes, mask_ious, scenes, train_tiny, write
+from scenes import NAMES, call, curved_scenes, mask_ious, opened, resume, scenes, train_tiny, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import segtrain
 from segtrain.checkpoint import Checkpoint
+from segtrain.commands.check import check
+from segtrain.commands.predict import predict
 from segtrain.config.options import AUTO, flatten
 from segtrain.model import weights
 
@@ -104,3 +107,45 @@ def test_patience_stops_a_run_that_is_not_improving(labelled, tmp_path):
         "train.lr": 1e-12,
     }
     assert json.loads((train_tiny(labelled, tmp_path, **settings) / "metrics.json").read_text())["train"]["steps"] == 3
+
+
+def test_file_names_that_are_not_utf_8_go_all_the_way(tmp_path):
+    made = scenes()
+    for scene in made:
+        scene.name += os.fsdecode(b"caf\xe9")
+    root = write(tmp_path / os.fsdecode(b"donn\xe9es"), made)
+    run = train_tiny(root, tmp_path / "run", **{"train.max_steps": 1})
+    assert resume(run, train__max_steps=2).metrics["train"]["steps"] == 2
+    split = json.loads((run / "split.json").read_text())
+    assert len(set(split["train"] + split["val"])) == len(made)
+    scored = segtrain.evaluate(run, settings={"data.root": root, "run.dir": tmp_path / "scores"})["scored"]
+    assert scored.startswith("the validation split that the run recorded")
+    assert call(check, data__root=root, run__dir=tmp_path / "check")["splits"] == split
+    out = call(predict, checkpoint=run, input=root / "images", run__dir=tmp_path / "found")
+    assert len(list((out / "overlays").iterdir())) == len(made)
+
+
+def test_pictures_that_trained_the_first_weights_never_validate_in_any_later_generation(tmp_path):
+    def trained(name, made, first):
+        settings = {
+            "model.weights": first,
+            "train.max_steps": 1,
+            "data.val_fraction": 0.5,
+            "data.split_seed": len(made),
+        }
+        run = train_tiny(write(tmp_path / "data" / name, made), tmp_path / name, **settings)
+        return {side: set(names) for side, names in json.loads((run / "split.json").read_text()).items()}
+
+    made = scenes(count=16)
+    first = trained("first", made[:8], "imagenet")
+    second = trained("second", made[6:13], tmp_path / "first")
+    third = trained("third", made, tmp_path / "second")
+    assert not second["val"] & first["train"]
+    assert not third["val"] & (first["train"] | second["train"])
+    unaware = set(opened(tmp_path / "data/third", val_fraction=0.5, split_seed=len(made)).names()["val"])
+    assert unaware & second["train"]
+    assert unaware & (first["train"] - second["train"])
+
+    seen = [scene for scene in made if any(f"{scene.name}.png" in name for name in first["train"])]
+    with pytest.raises(segtrain.SegtrainError, match=r"trained the first weights.*so none can validate"):
+        trained("fourth", seen, tmp_path / "third")

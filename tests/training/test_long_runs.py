@@ -1,6 +1,7 @@
 """Resuming, stopping, faults, and two ranks."""
 
 import json
+import multiprocessing
 import os
 import resource
 import shutil
@@ -13,6 +14,7 @@ import torch
 from scenes import REPO, TINY, arguments, call, resume, save, scenes, shell, train_tiny, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import segtrain
 from segtrain import SegtrainError
 from segtrain.checkpoint import Checkpoint
 from segtrain.commands.evaluate import evaluate
@@ -76,6 +78,33 @@ def test_a_stopped_run_resumes_to_the_same_bits(labelled, tmp_path, monkeypatch,
     assert [point["step"] for point in last(run).progress.scores] == [7, 8, 16]
 
 
+def test_an_interrupt_from_python_saves_and_says_how_to_go_on(labelled, tmp_path, monkeypatch, caplog):
+    def interrupt(n, *_):
+        if n == 3:
+            raise KeyboardInterrupt
+
+    at_forward(monkeypatch, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train_tiny(labelled, tmp_path)
+    assert last(tmp_path).step == 2
+    assert eval(caplog.text.split("saved at step 2. To go on: ")[1], {"segtrain": segtrain}).dir == tmp_path
+    assert last(tmp_path).step == 4
+
+
+def test_a_killed_loader_worker_stops_the_run_with_a_save(labelled, tmp_path, monkeypatch):
+    def kill_a_worker(n, *_):
+        if n == 2:
+            worker = multiprocessing.active_children()[0]
+            worker.kill()
+            worker.join()
+
+    at_forward(monkeypatch, kill_a_worker)
+    with pytest.raises(SegtrainError, match=r"loader worker was killed.*saved at step 2"):
+        train_tiny(labelled, tmp_path, **{"train.workers": 2, "train.max_steps": 50})
+    assert last(tmp_path).step == 2
+    assert not multiprocessing.active_children()
+
+
 def started(*words):
     """A run in a process group of its own, once it has made two steps."""
     process = subprocess.Popen(
@@ -137,6 +166,19 @@ def test_a_bad_step_is_skipped_and_named_and_many_stop_the_run(labelled, tmp_pat
         resume(run, train__max_steps=50)
     assert (last(run).step, last(run).progress.skipped) == (3, 1)
     assert all(value.isfinite().all() for value in last(run).model.values())
+
+
+def test_a_run_of_mostly_skipped_steps_fails_and_stays_failed(labelled, tmp_path, monkeypatch, command_line, capsys):
+    def spoil(n, _batch, losses):
+        if n < 4:
+            losses["loss_mask"] = losses["loss_mask"] + torch.inf
+
+    at_forward(monkeypatch, spoil)
+    for _ in range(2):  # as a scheduler would try it again
+        with pytest.raises(SystemExit, match=r"^1$"):
+            command_line("train", *arguments(TINY), f"data.root={labelled}", f"run.dir={tmp_path}", "resume=auto")
+        assert "3 of 4 steps were skipped" in capsys.readouterr().err
+    assert not (tmp_path / "metrics.json").exists()
 
 
 def test_memory_is_probed_and_running_out_later_saves(labelled, tmp_path, monkeypatch):
