@@ -26,6 +26,7 @@ def process_state():
         "streams": [(stream, stream.errors) for stream in (sys.stdout, sys.stderr)],
         "threads": threading.enumerate(),
         "children": multiprocessing.active_children(),
+        "start method": multiprocessing.get_start_method(allow_none=True),
         "torch": (torch.get_num_threads(), torch.is_grad_enabled(), torch.backends.cudnn.benchmark),
         "random state": (torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()),
         "Pillow's limit": Image.MAX_IMAGE_PIXELS,

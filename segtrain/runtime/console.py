@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -12,7 +13,12 @@ log = logging.getLogger("segtrain")
 
 
 class Bar(tqdm):
-    monitor_interval = 0  # Otherwise the first bar, even a hidden one, starts a thread that never ends.
+    """tqdm's own bars, even hidden ones, start a thread that never ends and fix multiprocessing's start method."""
+
+    monitor_interval = 0
+
+
+Bar.set_lock(threading.RLock())
 
 
 class _AboveTheBar(logging.Handler):
@@ -24,7 +30,7 @@ class _AboveTheBar(logging.Handler):
             text = f"Warning: {text}"
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # It may lack a class name's letters.
         with suppress(OSError):  # A closed terminal or pipe must not keep a run from saving.
-            tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            Bar.write(text.encode(encoding, "backslashreplace").decode(encoding))
             sys.stdout.flush()
 
 
