@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from scenes import NAMES, arguments, call, contents, curved_scenes, mask_ious, save, shell
+from torchvision.ops import box_iou
 
 import segtrain
 from segtrain.commands.predict import predict
@@ -39,7 +40,7 @@ def test_every_kind_of_input_gives_the_same_objects(predictor, curved):
         predictor(chw[None])
 
 
-def test_predict_writes_results_that_read_back_and_survives_a_bad_file(learned, tmp_path):
+def test_predict_writes_results_that_read_back_and_survives_a_bad_file(learned, predictor, tmp_path):
     made = curved_scenes()
     made[0].name = "=SUM(1)"
     for scene in made:
@@ -61,9 +62,9 @@ def test_predict_writes_results_that_read_back_and_survives_a_bad_file(learned, 
         == sum(len(scene.boxes) for scene in made)
     )
     assert rows[0]["image"] == "'=SUM(1).png"
-    centroids = np.array([[float(row["centroid_y"]), float(row["centroid_x"])] for row in rows[: len(made[0].masks)]])
-    for mask in made[0].masks:
-        assert np.abs(centroids - (np.argwhere(mask).mean(0) + 0.5)).max(1).min() < 1.5
+    for row, mask in zip(rows, predictor(made[0].image).full_masks(made[0].image.shape[:2])):
+        centroid = float(row["centroid_y"]), float(row["centroid_x"])
+        assert centroid == pytest.approx(np.argwhere(mask).mean(0) + 0.5, abs=0.01)
     assert len(list((tmp_path / "out/overlays").iterdir())) == len(made)
     dataset, by_size = segtrain.load_dataset(tmp_path / "out/dataset"), {one.image.shape[:2]: one for one in made}
     assert (len(dataset), dataset.class_names) == (len(made), NAMES)
@@ -212,8 +213,9 @@ def test_tiles_and_flips_find_each_object_once_and_whole(learned, options):
     ious = mask_ious(masks, found.full_masks(size)) * same_class
     assert ious.max(1).min() > 0.55
     assert ious.max(1).mean() > 0.7
-    times = (ious[:, found.scores > 0.7] > 0.5).sum(1)
-    assert (times > 1).sum() <= 2  # The model has never seen a mosaic. The seams are held exactly below.
+    sure = found[found.scores > 0.5]
+    overlaps = box_iou(torch.from_numpy(sure.boxes), torch.from_numpy(sure.boxes)).triu(1).numpy()
+    assert overlaps[sure.labels[:, None] == sure.labels].max() < 0.8  # as one object from two tiles or views would
 
 
 def test_flipping_gives_a_mirror_image_the_mirrored_masks(learned):
