@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from measuring import REPO, alone, gigabytes, row, side_by_side
-from PIL import Image
 from pycocotools import mask as coco_mask
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
@@ -104,7 +103,7 @@ def training_step(side: str, size: Size, objects: int, images: int, dtype: torch
 
 def inference(side: str, size: Size) -> Job:
     """From a decoded picture to the RLE of 100 detections."""
-    picture, model = Image.fromarray(random_sample(size, 8, 3, 0).image), untrained().eval()
+    picture, model = random_sample(size, 8, 3, 0).image, untrained().eval()
     torch.backends.cudnn.benchmark = False
 
     @torch.no_grad()
@@ -134,7 +133,9 @@ def peak(make: Callable[..., Job], side: str, *arguments: Any) -> tuple[float, f
 
 def loading_rate(root: str) -> float:
     augment = AugmentConfig(hflip=0.5, vflip=0, rotate90=0, crop=None, scale_jitter=0.25, colour=0.2)
-    steps = StepBatches(SampleStream(open_data(configure({"data.root": root}).data).all, SPEC.resize, augment, 0), 8)
+    steps = StepBatches(
+        SampleStream(open_data(configure({"data.root": root}).data).all, SPEC.preprocess.resize, augment, 0), 8
+    )
     began = time.perf_counter()
     for step in range(30):
         steps[step]

@@ -45,7 +45,7 @@ def mosaics(images: Images, root: Path, cells: int, count: int, objects_per_cell
     With `objects_per_cell`, each cell is drawn from those that keep the running count nearest to that rate.
     """
     window, random, total = (0, 0, CELL, CELL), np.random.default_rng(0), 0
-    pieces = [(np.asarray(images.picture(i).crop(window)), images.truth(i, window)) for i in range(len(images))]
+    pieces = [(images.picture(i)[:CELL, :CELL], images.truth(i, window)) for i in range(len(images))]
     sizes = np.array([len(truth) for _, truth in pieces])
     for n in range(count):
         picture, ids, number = (

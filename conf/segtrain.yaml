@@ -45,6 +45,8 @@ data:
   unlisted: skip         # labelled images that train.txt or data.yaml leaves out: skip or train
   crowds: auto           # iscrowd annotations: ignore or objects; auto ignores them, and asks if they are most
   skip_bad: false        # go on without faulty files
+  channels: null         # which channels to use, counted from 0: [0,2]; all by default
+  intensity: auto        # auto stretches each deep picture by its own percentiles; [low,high] for calibrated ones
   image_size: auto       # resize the longer side to this many pixels
   short_side: auto       # and keep the shorter side within this
   scale: auto            # or resize every image by this factor
@@ -66,14 +68,14 @@ model:
   anchor_sizes: auto     # five, in pixels, one for each pyramid level
   anchor_ratios: auto    # three, height over width
   proposals: auto        # per image, in training
-  test_proposals: auto
+  test_proposals: auto   # per image, in validation and prediction
   box_rois: auto         # per image, for the box head
   positive_fraction: auto  # the share of those that may be objects
   mask_rois: auto        # per image, for the mask head (fast engine)
   max_detections: auto   # per image: 100, or more if the data has more
 
 train:
-  epochs: null           # the length of the run: the first limit reached ends it; planned if none is given
+  epochs: null           # the length of the run: the first limit reached ends it; an epoch covers the pictures' area
   max_steps: null
   max_minutes: null
   batch_size: auto       # images per optimiser step, over all GPUs together
@@ -88,6 +90,7 @@ train:
   repeat_threshold: auto # repeat images of classes seen in less than this share of images
   amp: auto              # true, false, bf16 or fp16; auto is on for GPUs and for CPUs with native bf16
   workers: auto          # loader processes for each GPU
+  cache_gb: 32           # the most disk that decoded large pictures take in the cache folder; 0 keeps none
   validations: auto      # spread evenly, the last at the end
   val_time_share: 0.1    # skip validations along the way that would take more of the run than this
   patience: null         # stop after this many validations without a better mask AP

@@ -15,7 +15,7 @@ IGNORE_STRIDE = 4
 
 @dataclass(frozen=True)
 class Sample:
-    """A picture at the network's scale, uint8 [h, w, 3], and its truth.
+    """A picture at the network's scale, uint8 [h, w, C], and its truth.
 
     Masks are never enlarged or smoothed: `truth` stays on a pixel grid of its own, of size `grid`, which
     spans the same view as `image`.
@@ -39,7 +39,7 @@ class Sample:
 class Batch:
     """Samples padded to one size and one object count G.
 
-    images: uint8 [B, H, W, 3]. sizes: int64 [B, 2], each image's own height and width.
+    images: uint8 [B, H, W, C]. sizes: int64 [B, 2], each image's own height and width.
     boxes: float32 [B, G, 4]. labels: int64 [B, G], where 0 marks a padding slot.
     mask_pixels: uint8 [P], every cropped mask, row by row. Each spans its object's box.
     mask_layout: int64 [B, G, 3], each mask's offset in `mask_pixels`, height and width.
@@ -61,7 +61,7 @@ class Batch:
         sizes = np.array([sample.image.shape[:2] for sample in samples], np.int64)
         height, width = (round_up(side, multiple) for side in sizes.max(0))
         count, slots = len(samples), max(1, *(int((~sample.truth.crowd).sum()) for sample in samples))
-        images = np.zeros((count, height, width, 3), np.uint8)
+        images = np.zeros((count, height, width, samples[0].image.shape[2]), np.uint8)
         boxes, labels = np.zeros((count, slots, 4), np.float32), np.zeros((count, slots), np.int64)
         layout = np.tile(np.array([0, 1, 1], np.int64), (count, slots, 1))
         ignored = np.zeros((count, height // IGNORE_STRIDE, width // IGNORE_STRIDE), bool)

@@ -16,9 +16,11 @@ from segtrain.errors import BadFile, SegtrainError
 from segtrain.model import weights
 from segtrain.model.build import restored_model
 from segtrain.model.spec import ModelSpec
+from segtrain.pictures.preprocess import Intensity, Preprocess
 from segtrain.runtime.files import replacing
+from segtrain.structures import Resize
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BEST, LAST = "checkpoints/best.pt", "checkpoints/last.pt"  # in a run folder
 
 # A run that was recorded before a setting existed ran as if it had this value.
@@ -27,6 +29,7 @@ _BEFORE_THEY_EXISTED = {
     "data.smoothed": False,
     "data.inverted": False,
     "data.class_folders": False,
+    "data.channels": [0, 1, 2],
 }
 
 
@@ -63,6 +66,7 @@ class ScorePoint(TypedDict):
 class Progress:
     """How far a run has come."""
 
+    epoch_samples: int  # that cover the training pictures' area once
     steps: int = 0
     images: int = 0
     elapsed: float = 0.0  # seconds since the first step, as train.max_minutes counts them
@@ -118,12 +122,14 @@ class Checkpoint:
             raise BadFile(
                 path, "is not a segtrain checkpoint. To train from a plain state dict, set model.weights to it."
             )
-        if (version := content["format_version"]) != FORMAT_VERSION:
+        if (version := content["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise BadFile(
                 path,
                 f"has format {version}, newer than the {FORMAT_VERSION} that this segtrain reads. Upgrade segtrain.",
             )
         try:
+            if version == 1:
+                content = _from_format_1(content)
             return cls(
                 model=content["model"],
                 spec=ModelSpec.from_dict(content["spec"]),
@@ -165,6 +171,16 @@ def plain_weights(model: torch.nn.Module) -> dict[str, Tensor]:
 
 def migrated_settings(recorded: dict[str, Any]) -> dict[str, Any]:
     return _BEFORE_THEY_EXISTED | recorded
+
+
+def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
+    """It knew only grey and RGB, had one range for all deep pictures, and counted an epoch in pictures."""
+    spec = dict(content["spec"])
+    fixed, resize = spec.pop("intensity"), Resize(**spec.pop("resize"))
+    intensity = Intensity(deep=True, fixed=(fixed[0], fixed[1])) if fixed else Intensity()
+    spec["preprocess"] = Preprocess(resize, intensity=intensity).to_dict()
+    progress = content["progress"] | {"epoch_samples": len(content["data"]["train"])}
+    return content | {"spec": spec, "progress": progress}
 
 
 def relocated(settings: dict[str, Any], root: str) -> dict[str, Any]:

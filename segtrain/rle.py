@@ -81,6 +81,19 @@ def _run_lengths(text: str | bytes) -> np.ndarray:
     return runs
 
 
+def decode_at(counts: bytes, height: int, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """uint8 [len(rows), len(columns)]: those pixels alone of a mask of that `height`, from packed runs."""
+    run = np.searchsorted(_run_lengths(counts).cumsum(), columns[:, None] * height + rows, "right")
+    return (run & 1).astype(np.uint8).T
+
+
+def position_of(counts: bytes, number: int) -> int:
+    """Where a mask's set pixel of that `number` lies among all its pixels, from packed runs."""
+    runs = _run_lengths(counts)
+    run = np.searchsorted(runs[1::2].cumsum(), number, "right")
+    return int(runs[0::2][: run + 1].sum()) + number
+
+
 def decode_whole(counts: bytes, size: Size) -> np.ndarray:
     """uint8 [height, width], from packed runs that `encode` wrote. Quicker than `decode`, and unchecked."""
     with warnings.catch_warnings():

@@ -45,6 +45,14 @@ class Mask(NamedTuple):
     def area(self) -> int:
         return int(np.count_nonzero(self.pixels))
 
+    @property
+    def thickness(self) -> float:
+        """Twice the area over the outline's length: the width of a long strip, and half the side of a square."""
+        pixels = self.pixels
+        steps = np.count_nonzero(pixels[1:] != pixels[:-1]) + np.count_nonzero(pixels[:, 1:] != pixels[:, :-1])
+        rim = sum(map(np.count_nonzero, (pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1])))
+        return float(2 * self.area / (steps + rim))
+
     def cropped(self, window: Box) -> "Mask":
         """What lies inside `window`, in the window's coordinates."""
         x0, y0, x1, y1 = self.box
@@ -65,14 +73,20 @@ class Mask(NamedTuple):
         """This mask after its picture has gone from `size` to `new_size`, by nearest neighbour."""
         if size == new_size:
             return self
-        corner, picks = [], []
-        for start, length, old, new in zip((self.y, self.x), self.pixels.shape, size, new_size):
-            near = np.arange(start * new // old, -(-(start + length) * new // old))
-            source = (2 * near + 1) * old // (2 * new) - start
-            inside = (source >= 0) & (source < length)
-            corner.append(int(near[inside][0]) if inside.any() else 0)
-            picks.append(source[inside])
-        return Mask.tight(self.pixels[picks[0]][:, picks[1]], corner[1], corner[0])
+        y, rows = nearest_sources(self.y, self.pixels.shape[0], size[0], new_size[0])
+        x, columns = nearest_sources(self.x, self.pixels.shape[1], size[1], new_size[1])
+        return Mask.tight(self.pixels[rows][:, columns], x, y)
+
+
+def nearest_sources(start: int, length: int, old: int, new: int) -> tuple[int, np.ndarray]:
+    """An axis goes from `old` pixels to `new`, by nearest neighbour, and a stretch of it has `start` and `length`.
+
+    Returns the first new pixel that is taken from the stretch, and where in it that and the later ones come from.
+    """
+    near = np.arange(max(start * new // old, 0), min(-(-(start + length) * new // old), new))
+    source = (2 * near + 1) * old // (2 * new) - start
+    inside = (source >= 0) & (source < length)
+    return int(near[inside][0]) if inside.any() else 0, source[inside]
 
 
 class Turn(NamedTuple):
@@ -135,6 +149,18 @@ class Instances:
     def with_masks(self, masks: Iterable[Mask]) -> "Instances":
         """The same truth after each mask has been changed."""
         return Instances.from_masks(list(masks), self.labels, self.crowd)
+
+    @staticmethod
+    def joined(parts: Sequence["Instances"]) -> "Instances":
+        """All the parts' objects, best first."""
+        whole = Instances(
+            boxes=np.concatenate([part.boxes for part in parts]),
+            labels=np.concatenate([part.labels for part in parts]),
+            masks=[mask for part in parts for mask in part.masks],
+            crowd=np.concatenate([part.crowd for part in parts]),
+            scores=np.concatenate([part.scores for part in parts]),
+        )
+        return whole[np.argsort(-whole.scores, kind="stable")]
 
     def full_masks(self, size: Size) -> np.ndarray:
         """uint8 [N, H, W], as stock torchvision holds masks."""

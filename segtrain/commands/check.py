@@ -48,7 +48,7 @@ def check(options: Options) -> dict[str, Any]:
         warnings.append(str(error))
     else:
         rows, augmented = made.rows(), _augmented(data, made.config)
-        warnings += preflight.thin_object_warnings(data.splits["train"])
+        warnings += made.warnings + preflight.thin_object_warnings(data.splits["train"], made.config)
 
     facts = _facts(data, warnings, rows)
     page = dataset_page(data, facts, augmented)
@@ -87,13 +87,14 @@ def _facts(data: DataSet, warnings: list[str], plan_rows: list[tuple[str, str, s
 
 
 def _augmented(data: DataSet, config: RunConfig) -> list[tuple[str, Image.Image]]:
-    stream, shown = SampleStream(data.splits["train"], config.resize, config.augment, config.seed), []
-    for sample in map(stream.__getitem__, range(GALLERY)):
-        picture = Image.fromarray(sample.image)
-        shown.append(
-            (sample.name, drawing.overlay(picture, sample.truth, data.all.class_names, PICTURE_SIDE, sample.grid))
-        )
-    return shown
+    stream = SampleStream(
+        data.splits["train"], config.resize, config.augment, config.seed, cut_labels=config.cut_labels
+    )
+    samples = map(stream.__getitem__, range(GALLERY))
+    return [
+        (one.name, drawing.overlay(one.image, one.truth, data.all.class_names, PICTURE_SIDE, one.grid))
+        for one in samples
+    ]
 
 
 def _spread(values: np.ndarray) -> dict[str, float] | None:

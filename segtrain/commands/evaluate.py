@@ -1,6 +1,5 @@
 """`segtrain evaluate`: score a model on labelled images, or a results file against its truth."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from segtrain.evaluation import coco_files
 from segtrain.evaluation.evaluator import DatasetEvaluator, Evaluation
 from segtrain.evaluation.scoring import limit_for
 from segtrain.pictures import decoding
-from segtrain.prediction.detector import Detector, threshold_for
+from segtrain.prediction.detector import Detector, preprocess_for, threshold_for
 from segtrain.runtime import devices
 from segtrain.runtime.console import log
 from segtrain.runtime.outputs import Outputs, output_folder
@@ -61,13 +60,15 @@ def _score_model(options: Options) -> tuple[Outputs, results.Summary]:
         options = options.updated(
             {key: recorded[key] for key in recorded.keys() - options.given if key.startswith("data.")}
         )
-    data = open_data(options.data)
+    preprocess = preprocess_for(saved, options)
+    if preprocess.channels and not preprocess.all_channels:  # The other channels may then differ between pictures.
+        options = options.updated({"data.channels": preprocess.channels})
+    data = open_data(options.data).seen_by(preprocess)
     for line in data.summary(with_splits=False):
         log.info(line)
     for line in data.findings.problems + data.findings.notes:
         log.warning(line)
     images, which = _chosen_images(data, saved, is_own)
-    images = replace(images, intensity=saved.spec.intensity or images.intensity)
     folder = output_folder(options.run.dir, "evaluate", [data.options.root, data.options.val_root])
     outputs = Outputs(folder, "evaluate", results.FILES, [checkpoint_file(options.checkpoint), *data.named_files()])
 

@@ -10,17 +10,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from segtrain.checkpoint import Checkpoint, checkpoint_file
-from segtrain.config.options import Options
+from segtrain.config.options import PIXEL_KEYS, Options
 from segtrain.data import accounting
 from segtrain.data.names import in_mask_folder
 from segtrain.data.tree import list_tree
 from segtrain.errors import BadFile, SegtrainError, Stopped
 from segtrain.pictures import decoding, drawing
+from segtrain.pictures.preprocess import Preprocess
 from segtrain.prediction import formats
-from segtrain.prediction.detector import Detector, Found, threshold_for
+from segtrain.prediction.detector import Detector, Found, preprocess_for, threshold_for
 from segtrain.prediction.journal import TABLES, Done, Journal
 from segtrain.runtime import devices
 from segtrain.runtime.console import counted, log, printable, progress, some
@@ -31,7 +33,7 @@ from segtrain.runtime.stopping import StopRequest
 MOST_IDS = 65535  # in a 16-bit mask
 TABLE_TIME_SHARE = 0.03  # The tables are written again as often as this share of the time allows.
 _CLASS_LIST = "dataset/classes.json"
-_DECIDING_KEYS = "input", "model.engine", "model.max_detections", "model.test_proposals"  # and all of predict.*
+_DECIDING_KEYS = *PIXEL_KEYS, "input", "model.engine", "model.max_detections", "model.test_proposals"
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ def predict(options: Options, stop: StopRequest | None = None) -> Path:
     """Returns the folder of results."""
     sources, input_folder = _sources(options.input)
     device, saved = devices.choose_device(options.device), Checkpoint.load(options.checkpoint)
-    threshold = threshold_for(saved, options)
+    threshold, preprocess = threshold_for(saved, options), preprocess_for(saved, options)
     # Without run.dir the results go under runs/, which is passed over when a folder is listed.
     folder = output_folder(options.run.dir, "predict", [input_folder] if options.run.dir else [])
     outputs = Outputs(folder, "predict", [*TABLES, "overlays", "dataset"], [source.path for source in sources])
@@ -61,7 +63,7 @@ def predict(options: Options, stop: StopRequest | None = None) -> Path:
         detector = Detector.of(saved, options, device, threshold)
         next_tables = 0.0
         try:
-            for source, picture in _pictures(todo, saved):
+            for source, picture in _pictures(todo, preprocess):
                 if stop.signal_number:
                     message = f"Stopped by a signal, with {len(journal)} of {len(sources)} pictures done and written."
                     raise Stopped(
@@ -159,10 +161,10 @@ def _open_journal(outputs: Outputs, options: Options, saved: Checkpoint, sources
     return journal
 
 
-def _pictures(sources: list[Source], saved: Checkpoint) -> Iterator[tuple[Source, Image.Image | BadFile]]:
-    def read(source: Source) -> Image.Image | BadFile:
+def _pictures(sources: list[Source], preprocess: Preprocess) -> Iterator[tuple[Source, np.ndarray | BadFile]]:
+    def read(source: Source) -> np.ndarray | BadFile:
         try:
-            return decoding.read(source.path, saved.spec.intensity)
+            return preprocess.read(source.path)
         except BadFile as error:
             return error
 
@@ -170,9 +172,9 @@ def _pictures(sources: list[Source], saved: Checkpoint) -> Iterator[tuple[Source
 
 
 def _write_one(
-    outputs: Outputs, options: Options, saved: Checkpoint, source: Source, picture: Image.Image, found: Found
+    outputs: Outputs, options: Options, saved: Checkpoint, source: Source, picture: np.ndarray, found: Found
 ) -> Done:
-    objects, size, files = found.instances, (picture.height, picture.width), []
+    objects, size, files = found.instances, (picture.shape[0], picture.shape[1]), []
 
     def save(name: str, image: Image.Image, kind: str, **quality: int) -> None:
         with outputs.writing(name, durable=False) as file:

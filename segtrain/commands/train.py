@@ -2,7 +2,7 @@
 
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from segtrain.commands import results
 from segtrain.config.options import AUTO, LENGTH_KEYS, Options
 from segtrain.config.run_config import RunConfig
 from segtrain.data.dataset import DataSet, open_data
+from segtrain.data.samples import SampleStream
 from segtrain.data.scan import located
 from segtrain.data.splits import NO_HISTORY, History
 from segtrain.errors import SegtrainError
@@ -30,7 +31,7 @@ from segtrain.training import preflight
 from segtrain.training.cost import Hardware
 from segtrain.training.plan import plan
 from segtrain.training.run_folder import RunFolder
-from segtrain.training.trainer import Best, Setup, Trainer, is_over, out_of_patience, share_done
+from segtrain.training.trainer import Best, Setup, Trainer, is_over, out_of_patience, picture_store, share_done
 
 SAMPLE_MINUTES = 2.5
 _ORIGINS = {"coco": "torchvision's COCO weights", "imagenet": "the ImageNet backbone", "none": "random weights"}
@@ -91,7 +92,9 @@ def _prepare(
         origin, history = saved, saved.data.history("")
         data = open_data(options.data, History(saved.data.inherited.numpy(), history.val, "the first weights"))
         folder.require_same_data(data, saved)
-        data = data.as_recorded(history)
+        data = data.as_recorded(history).seen_by(saved.spec.preprocess)
+        if options.predict.tile_size == AUTO:
+            options = options.updated({"predict.tile_size": saved.spec.tile_size})
     else:
         data = open_data(options.data)  # before any download, so that a wrong path fails at once
         origin, history = first_weights(options.model.weights, options.model.name)
@@ -103,17 +106,17 @@ def _prepare(
 
     trained_heads = isinstance(origin, Checkpoint) or origin.has_heads
     made = plan(options, *preflight.profiles(data), Hardware.of(device, ranks, options), trained_heads)
-    config, images = made.config, len(data.splits["train"])
+    config = made.config
     if isinstance(origin, Checkpoint):
         metrics = folder.published_metrics(origin.step)
-        if metrics and best and is_over(origin.progress, config, images):
+        if metrics and best and is_over(origin.progress, config):
             log.info(
                 f"The run in {folder.path} is finished; there is nothing to do. To train it on, "
                 "add a larger train.max_steps or train.max_minutes (and train.patience=null, if that stopped it)."
             )
             return Run(folder.path, folder.best, metrics)
         log.info(f"Resuming from step {origin.step}.")
-        _announce_device(options, device, ranks, made.seconds * (1 - share_done(origin.progress, config, images)))
+        _announce_device(options, device, ranks, made.seconds * (1 - share_done(origin.progress, config)))
         spec, record = origin.spec, origin.data
     else:
         log.info(_origin_line(config))
@@ -121,9 +124,14 @@ def _prepare(
             log.info("The COCO weights, which learn faster, could not be had; `segtrain download` says why.")
         _announce_device(options, device, ranks, made.seconds)
         log.info(f"Plan:\n{table(made.rows())}")
-        for line in preflight.thin_object_warnings(data.splits["train"]):
+        for line in made.warnings + preflight.thin_object_warnings(data.splits["train"], config):
             log.warning(line)
         spec, record = _spec(config, data, origin), _data_record(data)
+        if origin.channels not in (None, spec.preprocess.depth):
+            stream = SampleStream(
+                data.splits["train"], config.resize, config.augment, config.seed, store=picture_store(config, data)
+            )
+            origin = weights.with_channels(origin, preflight.channel_shares(stream))
     return Setup(
         folder=folder,
         config=config,
@@ -181,10 +189,10 @@ def _spec(config: RunConfig, data: DataSet, start: weights.Start) -> ModelSpec:
         mask_rois=model.mask_rois,
         max_detections=model.max_detections,
         mask_geometry="aligned" if model.engine == "fast" else "stock",
-        resize=config.resize,
-        intensity=data.all.intensity,
+        preprocess=replace(data.all.preprocess, resize=config.resize),
         tile_size=config.validation.tile_size,
         tile_overlap=config.validation.tile_overlap,
+        cut_labels=config.cut_labels,
     )
 
 

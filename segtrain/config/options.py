@@ -15,6 +15,8 @@ from segtrain.runtime.files import bundled, read_yaml
 AUTO: Final = "auto"
 DATA_PATHS = "data.root", "data.val_root", "data.annotations", "data.val_annotations", "data.classes"
 SIZE_KEYS = "data.scale", "data.image_size", "data.short_side"
+MOST_CHANNELS = 16
+PIXEL_KEYS = "data.channels", "data.intensity"
 LENGTH_KEYS = "train.epochs", "train.max_steps", "train.max_minutes"
 
 
@@ -23,6 +25,12 @@ def _not_empty(text: str) -> str:
     if not text:
         raise ValueError("is empty")
     return text
+
+
+def _rising_pair(values: list[float]) -> list[float]:
+    if len(values) != 2 or values[0] >= values[1]:
+        raise ValueError
+    return values
 
 
 # pydantic checks each range. The text beside it words the message.
@@ -43,6 +51,12 @@ RoiCount = Annotated[int, Field(ge=4), "a whole number from 4"]
 Decay = Annotated[float, Field(ge=0, lt=1), "a number from 0 to just under 1"]
 TileSide = Annotated[int, Field(ge=128), "a number of pixels from 128"]
 ClassChoice = Annotated[list[str | int | Colour], Field(min_length=1), "a list of names or values, such as [car,bus]"]
+Channels = Annotated[
+    list[Annotated[int, Field(ge=0)]],
+    Field(min_length=1, max_length=MOST_CHANNELS),
+    "a list of 1 to 16 channels, from 0",
+]
+ValueRange = Annotated[list[float], AfterValidator(_rising_pair), "[low,high], with low under high"]
 Amp = bool | Literal["auto", "bf16", "fp16"]
 EngineName = Literal["fast", "torchvision"]
 OptimiserName = Literal["adamw", "sgd"]
@@ -85,6 +99,8 @@ class DataOptions(Section):
     unlisted: Literal["skip", "train"]
     crowds: Literal["auto", "ignore", "objects"]
     skip_bad: bool
+    channels: Channels | None
+    intensity: ValueRange | Auto
     image_size: Side | Auto | None
     short_side: Side | Auto | None
     scale: Positive | Auto | None
@@ -131,6 +147,7 @@ class TrainOptions(Section):
     repeat_threshold: Share | Auto
     amp: Amp
     workers: Natural | Auto
+    cache_gb: Amount
     validations: Count | Auto
     val_time_share: Share
     patience: Count | None

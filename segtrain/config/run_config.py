@@ -84,12 +84,14 @@ class MachineConfig:
     precision: Precision
     inference_precision: Precision
     workers: int
+    cache_gb: float
 
 
 @dataclass(frozen=True)
 class RunConfig:
     seed: int
     resize: Resize
+    cut_labels: tuple[int, ...]  # of long classes, which crops cut and tiles join again
     augment: AugmentConfig
     model: ModelConfig
     quiet_predictors: bool  # the class layers start near zero, and not as stock's do

@@ -2,14 +2,22 @@
 
 from collections.abc import Iterable
 
-from segtrain.config.options import SIZE_KEYS, TYPES, Options, defaults
+from segtrain.config.options import PIXEL_KEYS, SIZE_KEYS, TYPES, Options, defaults
 from segtrain.errors import SegtrainError
 
 _ALL = frozenset(TYPES)
 _ONLY_FOR_SPLITTING = {"data.val_fraction", "data.split_seed", "data.group"}
 _READING = frozenset(key for key in TYPES if key.startswith("data.")) - {*SIZE_KEYS, *_ONLY_FOR_SPLITTING}
 _LIMITS = frozenset({"model.max_detections", "model.test_proposals", "predict.score_threshold"})
-_INFERENCE = _LIMITS | {"checkpoint", "device", "model.engine", "predict.amp", "predict.tile_size", "predict.flip"}
+_INFERENCE = _LIMITS | {
+    *PIXEL_KEYS,
+    "checkpoint",
+    "device",
+    "model.engine",
+    "predict.amp",
+    "predict.tile_size",
+    "predict.flip",
+}
 _TRAIN = _ALL - {"checkpoint", "predictions", "input", "format", "data.split", "predict.overlays", "predict.masks"}
 _SCORING_A_FILE = frozenset(
     "predictions run.dir data.annotations data.val_annotations model.max_detections evaluate.scorer "

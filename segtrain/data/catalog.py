@@ -6,14 +6,15 @@ Arrays, unlike Python objects, are never written to when read, so forked loader 
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from segtrain import rle
 from segtrain.data.records import SPLITS
-from segtrain.structures import Instances, Mask
+from segtrain.structures import Box, Instances, Mask, Size, nearest_sources
 
 IMAGE = np.dtype(
     [("height", "i4"), ("width", "i4"), ("split", "i1"), ("digest", "i8"), ("first", "i8"), ("count", "i4")]
@@ -21,6 +22,7 @@ IMAGE = np.dtype(
 OBJECT = np.dtype([("box", "i4", 4), ("label", "i4"), ("crowd", "?"), ("area", "i8"), ("end", "i8")])
 LIKENESS = np.dtype([("group", "i4"), ("look", "u4")])  # shared with its twins; a hash of its thumbnail
 NO_SPLIT = -1
+WHOLE_DECODE_GAIN = 8  # Decoding a whole mask costs about this many times less for each pixel than looking some up.
 
 
 @dataclass
@@ -31,7 +33,7 @@ class Findings:
     reading: str | None
     class_names: list[str]
     category_ids: dict[str, list[int | str]]  # the user's own, of each class, by the split that a folder gives
-    intensity: tuple[float, float] | None
+    preprocess: dict[str, Any]  # its channels and intensity, as `Preprocess.to_dict` gives them
     problems: list[str] = field(default_factory=list)  # files that cannot be used
     notes: list[str] = field(default_factory=list)
     passed_over: dict[str, list[str]] = field(default_factory=dict)  # files and listed names, by the reason
@@ -42,6 +44,7 @@ class Packed(NamedTuple):
 
     rows: np.ndarray
     runs: bytes
+    thickness: np.ndarray  # float32, in pixels
 
     @classmethod
     def of(cls, masks: list[Mask], crowd: list[bool]) -> "Packed":
@@ -50,13 +53,15 @@ class Packed(NamedTuple):
         if masks:
             rows["box"], rows["crowd"] = [mask.box for mask in masks], crowd
             rows["area"], rows["end"] = [mask.area for mask in masks], np.cumsum([len(text) for text in texts])
-        return cls(rows, b"".join(texts))
+        return cls(rows, b"".join(texts), np.array([mask.thickness for mask in masks], np.float32))
 
     def kept(self, chosen: np.ndarray) -> "Packed":
         lengths = np.diff(self.rows["end"], prepend=0)
         rows = self.rows[chosen]
         rows["end"] = lengths[chosen].cumsum()
-        return Packed(rows, np.frombuffer(self.runs, np.uint8)[np.repeat(chosen, lengths)].tobytes())
+        return Packed(
+            rows, np.frombuffer(self.runs, np.uint8)[np.repeat(chosen, lengths)].tobytes(), self.thickness[chosen]
+        )
 
 
 @dataclass
@@ -69,6 +74,7 @@ class Catalog:
     ids: np.ndarray  # JSON: the user's image id, or null
     objects: np.ndarray  # OBJECT rows; an object's runs reach from the previous row's `end` to its own
     runs: np.ndarray  # uint8
+    thickness: np.ndarray  # of each object
 
     def path(self, index: int) -> str:
         return os.fsdecode(self.paths[index])
@@ -88,11 +94,39 @@ class Catalog:
         return np.arange(image["first"], image["first"] + image["count"])
 
     def instances(self, rows: np.ndarray) -> Instances:
-        objects, masks = self.objects[rows], []
-        starts = np.where(rows > 0, self.objects["end"][rows - 1], 0) if len(rows) else rows
-        for (x0, y0, x1, y1), start, end in zip(objects["box"].tolist(), starts.tolist(), objects["end"].tolist()):
-            masks.append(Mask(x0, y0, rle.decode_whole(self.runs[start:end].tobytes(), (y1 - y0, x1 - x0))))
+        objects = self.objects[rows]
+        masks = [
+            Mask(x0, y0, rle.decode_whole(runs, (y1 - y0, x1 - x0))) for (x0, y0, x1, y1), runs in self._packed(rows)
+        ]
         return Instances.from_masks(masks, objects["label"], objects["crowd"])
+
+    def instances_within(self, rows: np.ndarray, window: Box, grid: Size) -> Instances:
+        """What lies inside `window`, on a `grid` that spans it. Of a large object, only those pixels are decoded."""
+        left, top, right, bottom = window
+        size, masks = (bottom - top, right - left), []
+        for (x0, y0, x1, y1), runs in self._packed(rows):
+            own_size = y1 - y0, x1 - x0
+            if own_size[0] * own_size[1] < WHOLE_DECODE_GAIN * grid[0] * grid[1]:
+                masks.append(Mask(x0, y0, rle.decode_whole(runs, own_size)).cropped(window).resized(size, grid))
+            else:
+                y, own_rows = nearest_sources(y0 - top, own_size[0], size[0], grid[0])
+                x, own_columns = nearest_sources(x0 - left, own_size[1], size[1], grid[1])
+                masks.append(Mask.tight(rle.decode_at(runs, own_size[0], own_rows, own_columns), x, y))
+        return Instances.from_masks(masks, self.objects["label"][rows], self.objects["crowd"][rows])
+
+    def pixel_of(self, row: int, number: int) -> np.ndarray:
+        """The x and y of one of an object's pixels, which are numbered from 0 down its columns."""
+        (((x0, y0, _, y1), runs),) = self._packed(np.array([row]))
+        column, own_row = divmod(rle.position_of(runs, number), y1 - y0)
+        return np.array([x0 + column, y0 + own_row])
+
+    def _packed(self, rows: np.ndarray) -> Iterator[tuple[list[int], bytes]]:
+        """Each object's box and runs."""
+        starts = np.where(rows > 0, self.objects["end"][rows - 1], 0) if len(rows) else rows
+        for box, start, end in zip(
+            self.objects["box"][rows].tolist(), starts.tolist(), self.objects["end"][rows].tolist()
+        ):
+            yield box, self.runs[start:end].tobytes()
 
     def fingerprint(self) -> str:
         """Changes with any picture, label or given split, and not with where the folder is."""
@@ -112,5 +146,4 @@ class Catalog:
             if str(saved["stamp"]) != stamp:
                 return None
             findings = Findings(**json.loads(str(saved["findings"])))
-            findings.intensity = findings.intensity and (findings.intensity[0], findings.intensity[1])
             return cls(findings, *(saved[one.name] for one in fields(cls)[1:]))

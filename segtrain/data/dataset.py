@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from PIL import Image
 
 from segtrain.config.options import DataOptions
 from segtrain.data import accounting
@@ -14,7 +13,7 @@ from segtrain.data.records import SPLITS
 from segtrain.data.scan import located, scan
 from segtrain.data.splits import NO_HISTORY, Groups, History, recorded_indices, related, split_indices
 from segtrain.errors import SegtrainError
-from segtrain.pictures import decoding
+from segtrain.pictures.preprocess import Preprocess
 from segtrain.runtime.console import counted, log, printable, some
 from segtrain.structures import Box, Instances, Size
 
@@ -23,11 +22,11 @@ MOST_FAULTS_SHOWN = 200
 
 @dataclass(frozen=True)
 class Images:
-    """Some of a catalog's images, and the range that those past 8 bits are stretched by."""
+    """Some of a catalog's images, and how their channels and intensity are taken."""
 
     catalog: Catalog
     indices: np.ndarray
-    intensity: decoding.Range | None
+    preprocess: Preprocess
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -36,7 +35,7 @@ class Images:
     def class_names(self) -> list[str]:
         return self.catalog.findings.class_names
 
-    @property
+    @cached_property
     def digests(self) -> np.ndarray:
         return self.catalog.images["digest"][self.indices]
 
@@ -64,17 +63,18 @@ class Images:
         image = self.catalog.images[self.indices[i]]
         return int(image["height"]), int(image["width"])
 
-    def picture(self, i: int) -> Image.Image:
-        return decoding.read(self.path(i), self.intensity)
+    def picture(self, i: int) -> np.ndarray:
+        """uint8 [H, W, C], at its own size."""
+        return self.preprocess.read(self.path(i))
 
-    def truth(self, i: int, window: Box | None = None) -> Instances:
-        """An image's objects; with a `window`, what lies inside it, in its coordinates."""
+    def truth(self, i: int, window: Box | None = None, grid: Size | None = None) -> Instances:
+        """An image's objects. With a `window`, what lies inside it, in its own pixels or on a `grid` that spans it."""
         rows = self.catalog.rows(self.indices[i])
         if window is None:
             return self.catalog.instances(rows)
         boxes = self.catalog.objects["box"][rows]
-        near = self.catalog.instances(rows[(boxes[:, :2] < window[2:]).all(1) & (boxes[:, 2:] > window[:2]).all(1)])
-        return near.with_masks(mask.cropped(window) for mask in near.masks)
+        near = rows[(boxes[:, :2] < window[2:]).all(1) & (boxes[:, 2:] > window[:2]).all(1)]
+        return self.catalog.instances_within(near, window, grid or (window[3] - window[1], window[2] - window[0]))
 
     def objects(self) -> tuple[np.ndarray, np.ndarray]:
         """The catalog rows of all objects but crowds, and the position here of each one's image."""
@@ -98,7 +98,7 @@ class DataSet:
 
     @classmethod
     def of(cls, catalog: Catalog, options: DataOptions, history: History = NO_HISTORY) -> "DataSet":
-        everything = Images(catalog, np.arange(len(catalog.images)), catalog.findings.intensity)
+        everything = Images(catalog, np.arange(len(catalog.images)), Preprocess.from_dict(catalog.findings.preprocess))
         return cls(options, everything, {}, related(catalog, options), history).after(history)
 
     def after(self, history: History) -> "DataSet":
@@ -110,6 +110,11 @@ class DataSet:
         """With the split that a run made of it."""
         indices = recorded_indices(self.all.catalog, run)
         return replace(self, splits={name: self.all.narrowed(own) for name, own in indices.items()})
+
+    def seen_by(self, preprocess: Preprocess) -> "DataSet":
+        """With a trained model's channels and intensity, in place of its own."""
+        splits = {name: replace(part, preprocess=preprocess) for name, part in self.splits.items()}
+        return replace(self, all=replace(self.all, preprocess=preprocess), splits=splits)
 
     @property
     def findings(self) -> Findings:
@@ -156,8 +161,7 @@ class DataSet:
         ]
         if findings.reading:
             lines.append(findings.reading)
-        if findings.intensity:
-            lines.append("Pictures past 8 bits are stretched from {:g} to {:g}.".format(*findings.intensity))
+        lines += self.all.preprocess.described()
         return lines + accounting.described(findings.passed_over)
 
     def warnings(self) -> list[str]:

@@ -28,11 +28,18 @@ EVENTS = {  # what may be done or seen in reading a picture, and the note on it
 }
 
 
+class PictureKind(NamedTuple):
+    channels: int
+    colours: int  # the channels that are not marked as alpha
+    alpha_is_data: bool
+    deep: bool  # past 8 bits
+
+
 class Inspected(NamedTuple):
     size: Size
     digest: int
     thumbnail: np.ndarray
-    value_range: decoding.Range | None
+    kind: PictureKind
     class_names: list[str | None]
     objects: Packed
     events: dict[str, int]  # counts, by the names in EVENTS
@@ -55,6 +62,13 @@ def inspect(
 
 def _inspected(record: Record, reading: Reading, options: DataOptions, labels_ignore_exif: bool) -> Inspected:
     picture = decoding.decode(record.path)
+    count, alpha_is_data = picture.values.shape[2], picture.alpha_is_data()
+    kind = PictureKind(count, count - picture.alpha, alpha_is_data, picture.values.dtype != np.uint8)
+    digest, thumbnail = (
+        picture.digest(),
+        twins.thumbnail(picture.values[..., : count if alpha_is_data else kind.colours]),
+    )
+    picture = picture._replace(values=np.empty((*picture.size, 0)))  # Its memory is needed for the masks.
     drawn = record.labels.read(picture.size, reading) if record.labels else Drawn(picture.size, [])
     source = record.labels.path if record.labels else record.path
     if len(drawn.objects) > MAX_OBJECTS:
@@ -85,9 +99,9 @@ def _inspected(record: Record, reading: Reading, options: DataOptions, labels_ig
             kept.append(one._replace(mask=mask, crowd=crowd))
     return Inspected(
         size=picture.size,
-        digest=picture.digest(),
-        thumbnail=twins.thumbnail(picture.values),
-        value_range=decoding.value_range(picture.values),
+        digest=digest,
+        thumbnail=thumbnail,
+        kind=kind,
         class_names=[one.class_name for one in kept],
         objects=Packed.of([one.mask for one in kept], [one.crowd for one in kept]),
         events=dict(+events),

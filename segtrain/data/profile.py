@@ -18,6 +18,7 @@ class Profile:
     object_sizes: np.ndarray  # [N, 2]
     labels: np.ndarray  # [N]
     owners: np.ndarray  # [N], the image of each object
+    thickness: np.ndarray  # [N]
 
     @classmethod
     def of(cls, images: Images) -> "Profile":
@@ -25,14 +26,50 @@ class Profile:
         chosen, objects = images.catalog.images[images.indices], images.catalog.objects[rows]
         sizes = (objects["box"][:, 2:] - objects["box"][:, :2])[:, ::-1].astype(np.int64)
         image_sizes = np.stack((chosen["height"], chosen["width"]), 1).astype(np.int64)
-        return cls(images.class_names, image_sizes, sizes, objects["label"], owners)
+        return cls(images.class_names, image_sizes, sizes, objects["label"], owners, images.catalog.thickness[rows])
+
+    def only(self, chosen: np.ndarray | slice) -> "Profile":
+        """With some of the objects."""
+        return replace(
+            self,
+            object_sizes=self.object_sizes[chosen],
+            labels=self.labels[chosen],
+            owners=self.owners[chosen],
+            thickness=self.thickness[chosen],
+        )
 
     def thinned(self, objects: int) -> "Profile":
-        """With at most about that many of the objects."""
-        step = len(self.labels) // objects + 1
-        return replace(
-            self, object_sizes=self.object_sizes[::step], labels=self.labels[::step], owners=self.owners[::step]
-        )
+        """With at most about that many of the objects, and at least one of each class."""
+        chosen = np.arange(len(self.labels)) % (len(self.labels) // objects + 1) == 0
+        chosen[np.unique(self.labels, return_index=True)[1]] = True
+        return self.only(chosen)
+
+    def cut(self, labels: tuple[int, ...], resize: Resize, crop: int | None) -> "Profile":
+        """With the objects of these classes no larger than a crop leaves them."""
+        if not crop or not labels:
+            return self
+        most = np.where(np.isin(self.labels, labels), crop / self.factors(resize)[self.owners], np.inf)
+        return replace(self, object_sizes=np.minimum(self.object_sizes, most[:, None]))
+
+    def pixels(self, resize: Resize, crop: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """[I] each: the pixels of each resized image, and of one training sample of it."""
+        sizes = self.image_sizes * self.factors(resize)[:, None]
+        return sizes.prod(1), np.minimum(sizes, crop or np.inf).prod(1)
+
+    def views(self, resize: Resize, crop: int | None) -> np.ndarray:
+        """[I], how many samples cover each image's area."""
+        return np.divide(*self.pixels(resize, crop))
+
+    def reach(self, resize: Resize, quantile: float) -> float:
+        """The longer side, once resized, that this share of the objects stay within."""
+        return float(np.quantile(self.object_sizes.max(1) * self.factors(resize)[self.owners], quantile))
+
+    @cached_property
+    def by_class(self) -> dict[int, np.ndarray]:
+        """The rows of each label's objects."""
+        order = np.argsort(self.labels, kind="stable")
+        labels, starts = np.unique(self.labels[order], return_index=True)
+        return dict(zip(labels.tolist(), np.split(order, starts[1:])))
 
     def factors(self, resize: Resize) -> np.ndarray:
         """[I], how much each image is resized."""

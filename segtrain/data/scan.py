@@ -1,6 +1,7 @@
 """From folders to a catalog: recognise the layout, read every file, and keep the result until a file changes."""
 
 import hashlib
+import heapq
 import json
 import os
 import zlib
@@ -12,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from segtrain.config.options import AUTO, DataOptions
-from segtrain.data import accounting, class_lists, classes, plausibility, twins
+from segtrain.data import accounting, class_lists, classes, picture_kinds, plausibility, twins
 from segtrain.data.catalog import IMAGE, LIKENESS, NO_SPLIT, OBJECT, Catalog, Findings
 from segtrain.data.inspection import EVENTS, Inspected, Read, inspect
 from segtrain.data.label_maps import LabelMap
@@ -23,11 +24,14 @@ from segtrain.data.records import OBJECT as NAMELESS
 from segtrain.data.records import SPLITS, Listing, Record
 from segtrain.data.tree import Tree, list_tree
 from segtrain.errors import BadFile, SegtrainError, Unreadable
+from segtrain.pictures import decoding
 from segtrain.runtime.console import printable, some
 from segtrain.runtime.files import bundled, cache_folder, replacing
-from segtrain.runtime.machine import in_parallel
+from segtrain.runtime.machine import in_parallel, workers_for
 from segtrain.structures import Instances, Size
 
+HEADERS_READ = 8
+BYTES_PER_PIXEL = 20  # of memory, at the peak of reading a picture and its mask
 _NOT_PART_OF_A_SCAN = ("val_fraction", "split_seed", "group", "split", "skip_bad", "image_size", "short_side", "scale")
 
 
@@ -79,14 +83,17 @@ def _read(trees: list[Tree], options: DataOptions) -> tuple[Catalog, list[BadFil
     _settle_unlabelled(listing, options)
     mask_paths = [path for record in listing.records if record.labels for path in record.labels.value_files()]
     label_map = _label_map(listing, trees[0], options, look=bool(mask_paths) or listing.numbered_classes)
+    workers = _workers(listing.records)
     reading = Reading()
     if mask_paths:
-        found = evidence.survey(mask_paths, smoothed=options.smoothed is True)
+        found = evidence.survey(mask_paths, options.smoothed is True, workers)
         reading = values.decide(found, options, label_map, listing.class_masks, listing.several_masks)
 
-    results = _inspect_all(listing.records, reading, options)
+    results = _inspect_all(listing.records, reading, options, workers)
     faults = [result for result in results if isinstance(result, BadFile)]
     good = [(record, result) for record, result in zip(listing.records, results) if isinstance(result, Inspected)]
+    preprocess, good, misfits = picture_kinds.settle(good, options)
+    faults += misfits
     plausibility.ask_about_crowds(good, options)
     used = {
         name for _, one in good for name, crowd in zip(one.class_names, one.objects.rows["crowd"]) if name and not crowd
@@ -106,7 +113,7 @@ def _read(trees: list[Tree], options: DataOptions) -> tuple[Catalog, list[BadFil
         reading=printable(" ".join(decisions)) or None,
         class_names=settled.names,
         category_ids=settled.category_ids,
-        intensity=_intensity(good),
+        preprocess=preprocess.to_dict(),
         problems=[printable(str(problem)) for problem in (*listing.problems, *faults)],
         notes=[printable(note) for note in (*listing.notes, *_event_notes(good))],
         passed_over=accounting.passed_over(listing, trees),
@@ -159,15 +166,30 @@ def _settle_unlabelled(listing: Listing, options: DataOptions) -> None:
         )
 
 
+def _workers(records: list[Record]) -> int:
+    """As many as memory holds of the largest pictures, which are looked for among the largest files."""
+
+    def file_size(record: Record) -> int:
+        with suppress(OSError):
+            return os.path.getsize(record.path)
+        return 0
+
+    largest = heapq.nlargest(HEADERS_READ, records, key=file_size)
+    pixels = max((decoding.pixels_of(record.path) for record in largest), default=0)
+    return workers_for(pixels * BYTES_PER_PIXEL)
+
+
 def _label_map(listing: Listing, tree: Tree, options: DataOptions, look: bool) -> LabelMap | None:
     if options.classes is not None:
         return class_lists.from_setting(options.classes)
     return (class_lists.found_in(tree, listing) or listing.label_map) if look else None
 
 
-def _inspect_all(records: list[Record], reading: Reading, options: DataOptions) -> list[Inspected | BadFile]:
+def _inspect_all(
+    records: list[Record], reading: Reading, options: DataOptions, workers: int
+) -> list[Inspected | BadFile]:
     job = partial(inspect, reading=reading, options=options)
-    results = list(in_parallel(job, records, "Checking files"))
+    results = list(in_parallel(job, records, "Checking files", workers))
     seen = {event for result in results if isinstance(result, Inspected) for event in result.events}
     if "exif_stored" in seen and "exif_upright" not in seen:  # Then those whose shape cannot tell were drawn so too.
         for i, result in enumerate(results):
@@ -201,14 +223,6 @@ def _event_notes(good: Read) -> list[str]:
     return notes
 
 
-def _intensity(good: Read) -> tuple[float, float] | None:
-    ranges = np.array([result.value_range for _, result in good if result.value_range])
-    if not len(ranges):
-        return None
-    low = float(ranges[:, 0].min())
-    return low, float(max(ranges[:, 1].max(), low + 1e-6))
-
-
 def _packed(findings: Findings, good: Read) -> Catalog:
     images, likeness = np.zeros(len(good), IMAGE), np.zeros(len(good), LIKENESS)
     objects_before = bytes_before = 0
@@ -223,7 +237,8 @@ def _packed(findings: Findings, good: Read) -> Catalog:
     ids = np.array([json.dumps(record.image_id).encode() for record, _ in good], "S")
     objects = np.frombuffer(b"".join(result.objects.rows.tobytes() for _, result in good), OBJECT)
     runs = np.frombuffer(b"".join(result.objects.runs for _, result in good), np.uint8)
-    catalog = Catalog(findings, images, likeness, paths, names, ids, objects, runs)
+    thickness = np.frombuffer(b"".join(result.objects.thickness.tobytes() for _, result in good), np.float32)
+    catalog = Catalog(findings, images, likeness, paths, names, ids, objects, runs, thickness)
 
     thumbnails = np.array([result.thumbnail for _, result in good], np.uint8).reshape(-1, twins.SIDE, twins.SIDE)
 

@@ -15,7 +15,7 @@ Target = dict[str, Any]
 
 
 class TorchvisionDataset(torch.utils.data.Dataset):
-    """Items are an image, float32 [3, H, W] in 0 to 1, and a target as torchvision's detection models take it."""
+    """Items are an image, float32 [C, H, W] in 0 to 1, and a target as torchvision's detection models take it."""
 
     def __init__(self, images: Images) -> None:
         self.images = images
@@ -27,7 +27,7 @@ class TorchvisionDataset(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> tuple[Tensor, Target]:
         truth = self.images.truth(index)
         truth = truth[~truth.crowd]
-        image = torch.from_numpy(np.array(self.images.picture(index))).permute(2, 0, 1).contiguous() / 255
+        image = _as_tensor(self.images.picture(index).transpose(2, 0, 1)) / 255
         return image, {
             "boxes": torch.from_numpy(truth.boxes),
             "labels": torch.from_numpy(truth.labels),

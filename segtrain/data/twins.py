@@ -28,12 +28,9 @@ PAIRS_AT_ONCE = 4096
 
 
 def thumbnail(values: np.ndarray) -> np.ndarray:
-    """uint8 [SIDE, SIDE] from a picture [H, W] or [H, W, C], stretched to its own range. Alpha does not count."""
+    """uint8 [SIDE, SIDE] from a picture [H, W, C], stretched to its own range."""
     rows, columns = ((2 * np.arange(SIDE * SAMPLES) + 1) * side // (2 * SIDE * SAMPLES) for side in values.shape[:2])
-    sample = values[rows][:, columns].astype(np.float32)
-    if sample.ndim == 3:
-        colours = sample.shape[2] - 1 if sample.shape[2] in (2, 4) else sample.shape[2]
-        sample = sample[..., :colours] @ np.ones(colours, np.float32) / colours
+    sample = values[rows][:, columns].astype(np.float32) @ np.ones(values.shape[2], np.float32) / values.shape[2]
     small = np.asarray(Image.fromarray(np.nan_to_num(sample, posinf=0, neginf=0)).reduce(SAMPLES), np.float64)
     return ((small - small.min()) * (255 / (np.ptp(small) or 1))).round().astype(np.uint8)
 

@@ -14,6 +14,7 @@ from segtrain.model.fast import FastEngine
 from segtrain.model.spec import ModelSpec
 from segtrain.model.stock import StockEngine
 from segtrain.model.transform import TrainedTransform
+from segtrain.pictures.preprocess import RGB
 
 _STAGES_FROM_TOP = (("layer4",), ("layer3",), ("layer2",), ("layer1",), ("conv1", "bn1"))
 
@@ -41,11 +42,16 @@ def engine_for(name: str, model: MaskRCNN, spec: ModelSpec, device: torch.device
 
 def _fitted(model: MaskRCNN, spec: ModelSpec) -> MaskRCNN:
     model.rpn.anchor_generator = AnchorGenerator(**spec.stock_anchors())
-    model.transform = TrainedTransform(spec, model.transform.image_mean, model.transform.image_std)
+    model.transform = TrainedTransform(spec.preprocess)
     body = model.backbone.body
     trained = {name for stage in _STAGES_FROM_TOP[: spec.trainable_layers] for name in stage}
     for name, stage in body.items():
         stage.requires_grad_(name in trained)
+    if spec.preprocess.depth > RGB:  # No first weights know these channels, so the first convolution always trains.
+        stock = body["conv1"]
+        body["conv1"] = nn.Conv2d(
+            spec.preprocess.depth, stock.out_channels, stock.kernel_size, stock.stride, stock.padding, bias=False
+        )
     if spec.frozen_norm:
         for parent in list(body.modules()):
             for name, child in parent.named_children():

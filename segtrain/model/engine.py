@@ -58,7 +58,7 @@ class Engine(nn.Module, ABC):
         """Each image's objects, in the pixels of the batch."""
 
     def normalised(self, batch: Batch) -> Tensor:
-        """float32 [B, 3, H, W], channels last, with zeros in the padding."""
+        """float32 [B, C, H, W], channels last, with zeros in the padding."""
         _, height, width, _ = batch.images.shape
         rows = torch.arange(height, device=self.device) < batch.sizes[:, :1]
         columns = torch.arange(width, device=self.device) < batch.sizes[:, 1:]

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -63,8 +64,8 @@ def both_steps(
 def check_engine(model: MaskRCNN, spec: ModelSpec, dtype: torch.dtype) -> None:
     """Stop unless the fast engine agrees with stock on this device: closely in float32, roughly in `dtype`."""
     device = next(model.parameters()).device
-    classes = len(spec.class_names)
-    batch = Batch.of([random_sample((192, 256), 6, classes, 0), random_sample((224, 160), 3, classes, 1)]).to(device)
+    sample = partial(random_sample, classes=len(spec.class_names), depth=spec.preprocess.depth)
+    batch = Batch.of([sample((192, 256), 6, seed=0), sample((224, 160), 3, seed=1)]).to(device)
     with without_tf32():
         ours, stock = both_steps(model, spec, batch)
         errors = {name: abs(ours.losses[name] - loss) / (abs(loss) + 0.01) for name, loss in stock.losses.items()}
@@ -82,10 +83,10 @@ def check_engine(model: MaskRCNN, spec: ModelSpec, dtype: torch.dtype) -> None:
         )
 
 
-def random_sample(size: Size, objects: int, classes: int, seed: int, largest: float = 0.5) -> Sample:
+def random_sample(size: Size, objects: int, classes: int, seed: int, largest: float = 0.5, depth: int = 3) -> Sample:
     """Noise with bright ellipses, each up to `largest` of the picture's sides."""
     random = np.random.default_rng(seed)
-    image, masks = random.integers(0, 128, (*size, 3), dtype=np.uint8), []
+    image, masks = random.integers(0, 128, (*size, depth), dtype=np.uint8), []
     for _ in range(objects):
         height, width = (int(random.uniform(max(3, side * largest / 4), max(4, side * largest))) for side in size)
         y, x = np.ogrid[0.5 - height / 2 : height / 2, 0.5 - width / 2 : width / 2]

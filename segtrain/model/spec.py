@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from segtrain.pictures.preprocess import Preprocess
 from segtrain.structures import Resize, round_up
 
 STOCK_DETECTIONS = 100
@@ -38,10 +39,10 @@ class ModelSpec:
     mask_rois: int = 128
     max_detections: int = STOCK_DETECTIONS
     mask_geometry: str = "aligned"  # or "stock": how targets were drawn, and so how masks are pasted
-    resize: Resize = Resize(long_side=1333, short_side=800)  # noqa: RUF009 (it is immutable)
-    intensity: tuple[float, float] | None = None  # the range that pictures past 8 bits are stretched by
+    preprocess: Preprocess = Preprocess(Resize(long_side=1333, short_side=800))  # noqa: RUF009 (it is immutable)
     tile_size: int | None = None  # pictures larger than this, once resized, are tiled
     tile_overlap: int = 0
+    cut_labels: tuple[int, ...] = ()  # of long classes, whose pieces are joined across tiles
 
     def limits(self, detections: int | None = None, proposals: int | None = None) -> Limits:
         """The model's own, or others. More detections than it was planned for need more proposals."""
@@ -71,7 +72,7 @@ class ModelSpec:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "ModelSpec":
-        return cls(**{**values, "resize": Resize(**values["resize"])})
+        return cls(**{**values, "preprocess": Preprocess.from_dict(values["preprocess"])})
 
 
 def detection_limit(most_objects: int) -> int:

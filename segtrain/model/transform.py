@@ -1,57 +1,80 @@
-"""The stock model's preprocessing, changed to match training."""
+"""The stock model's transform, changed to preprocess as training did."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torchvision.models.detection.transform import GeneralizedRCNNTransform, resize_boxes
 
-from segtrain.model.spec import ModelSpec
+from segtrain.pictures import decoding
+from segtrain.pictures.preprocess import RGB, Preprocess, levels, sample_grid
+
+IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+STOCK_SHORT_SIDE, STOCK_LONG_SIDE = 800, 1333
 
 
 class TrainedTransform(GeneralizedRCNNTransform):
-    """Resizes by the trained rule, which `min_size` and `max_size` cannot always express, and as Pillow does.
+    """Takes a tensor [C, H, W] as `Predictor` does. Stock's `min_size` and `max_size` cannot express every scale."""
 
-    Float images are taken to be in 0 to 1, as ever. Integer images are raw: uint8 is divided by 255, and
-    anything deeper is stretched by the trained intensity range.
-    """
+    def __init__(self, preprocess: Preprocess) -> None:
+        mean, std = IMAGENET_MEAN, IMAGENET_STD
+        if preprocess.depth > RGB:  # The channels are not colours, so all are treated alike.
+            mean, std = [sum(mean) / RGB] * preprocess.depth, [sum(std) / RGB] * preprocess.depth
+        resize = preprocess.resize
+        super().__init__(resize.short_side or STOCK_SHORT_SIDE, resize.long_side or STOCK_LONG_SIDE, mean, std)
+        self.preprocess = preprocess
 
-    def __init__(self, spec: ModelSpec, image_mean: list[float], image_std: list[float]) -> None:
-        super().__init__(spec.resize.short_side or 800, spec.resize.long_side or 1333, image_mean, image_std)
-        self.rule, self.intensity = spec.resize, spec.intensity
-
-    def stretch(self, raw: Tensor) -> Tensor:
-        """Raw values as floats in 0 to 1."""
-        low, high = (0, 255) if raw.dtype == torch.uint8 or self.intensity is None else self.intensity
-        return ((raw.float() - low) / (high - low)).clamp(0, 1)
+    def stretch(self, image: Tensor) -> Tensor:
+        """The network's channels, as floats from 0 to 1."""
+        if torch.jit.is_tracing():
+            return self._traced_stretch(image)
+        prepared = self.preprocess.prepare(decoding.from_memory(image))
+        return torch.from_numpy(prepared.transpose(2, 0, 1).copy()).to(image.device) / 255
 
     def normalize(self, image: Tensor) -> Tensor:
         """Only to 0 to 1. The mean and deviation come after resizing, which rounds."""
-        return image if image.is_floating_point() else self.stretch(image)
+        return self.stretch(image)
 
     def resize(self, image: Tensor, target: dict[str, Tensor] | None = None) -> tuple[Tensor, dict[str, Tensor] | None]:
         size = image.shape[-2:]
-        new_size = self._traced_size(image) if torch.jit.is_tracing() else self.rule.size((size[0], size[1]))
+        new_size = (
+            self._traced_size(image) if torch.jit.is_tracing() else self.preprocess.resize.size((size[0], size[1]))
+        )
         # Training saw 8-bit pictures resized one axis at a time. On dark ones, that rounding moves boxes.
-        levels = (image[None] * 255).round()
+        values = (image[None] * 255).round()
         for step in ((size[0], new_size[1]), new_size):
-            levels = (F.interpolate(levels, step, mode="bilinear", antialias=True) + 0.5).floor()
-        image = super().normalize(levels[0] / 255)
+            values = (F.interpolate(values, step, mode="bilinear", antialias=True) + 0.5).floor()
+        image = super().normalize(values[0] / 255)
         if target is not None:
             target["boxes"] = resize_boxes(target["boxes"], size, new_size)
             target["masks"] = F.interpolate(target["masks"][:, None], new_size, mode="nearest-exact")[:, 0]
         return image, target
 
-    def _traced_size(self, image: Tensor) -> list:
+    def _traced_stretch(self, image: Tensor) -> Tensor:
+        """For an exported graph, which takes only the channels in use: raw, or from 0 to 1 for an 8-bit model."""
+        intensity, values = self.preprocess.intensity, image.permute(1, 2, 0)
+        if intensity.fixed:
+            values = levels(values, intensity.fixed[0], intensity.fixed[1] - intensity.fixed[0]) / 255
+        elif intensity.deep:
+            rows, columns, beside = sample_grid(*torch._shape_as_tensor(image)[1:].unbind())
+            lines = values.index_select(0, rows[:, 0])
+            sample, neighbours = (lines.index_select(1, index).flatten(0, 1) for index in (columns, beside))
+            values = levels(values, *intensity.own_range(sample, neighbours)) / 255
+        if len(self.preprocess.channels or ()) == 2:
+            values = F.pad(values, (0, 1))
+        elif len(self.preprocess.channels or ()) == 1:
+            values = values.repeat(1, 1, RGB)
+        return values.permute(2, 0, 1)
+
+    def _traced_size(self, image: Tensor) -> list[Any]:
         """`Resize.size` in tensors, so that an exported graph takes any size."""
-        size = torch._shape_as_tensor(image)[-2:].double()
-        rules = [
-            (self.rule.scale, size[0] / size[0]),
-            (self.rule.long_side, size.max()),
-            (self.rule.short_side, size.min()),
-        ]
-        factors = [wanted / side for wanted, side in rules if wanted] or [rules[0][1]]
+        size, rule = torch._shape_as_tensor(image)[-2:].double(), self.preprocess.resize
+        one = size[0] / size[0]
+        rules = [(rule.scale, one), (rule.long_side, size.max()), (rule.short_side, size.min())]
+        factors = [wanted / side for wanted, side in rules if wanted] or [one]
         new_size = (size * torch.stack(factors).min()).round().clamp(min=1).long()
         return [new_size[0], new_size[1]]
 
     def __repr__(self) -> str:
-        return f"TrainedTransform({self.rule}, intensity={self.intensity})"
+        return f"TrainedTransform({self.preprocess})"

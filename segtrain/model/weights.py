@@ -7,7 +7,7 @@ import urllib.error
 import urllib.request
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,12 @@ from torchvision.models import get_model_weights
 from torchvision.models.detection import MaskRCNN
 
 from segtrain.errors import BadFile, OutOfMemory, SegtrainError
+from segtrain.pictures.preprocess import RGB
 from segtrain.runtime.console import log, some
 
 IMAGENET_REPO = "timm/resnet50.tv_in1k"  # torchvision's ResNet-50, key for key
 PUBLISHED = "coco", "imagenet", "none"  # the starts that are not files
+FIRST_CONV = "backbone.body.conv1.weight"
 ANSWER_SECONDS = 5
 _CLASS_LAYERS = ("roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits.")
 _OFFLINE = "Run `segtrain download` where there is a network and copy the caches over, or set model.weights=FILE."
@@ -35,6 +37,10 @@ class Start:
     frozen_norm: bool = True
     norm_eps: float = 1e-5
     class_names: list[str] | None = None  # if it is known what its predictors stand for
+
+    @property
+    def channels(self) -> int | None:
+        return self.weights[FIRST_CONV].shape[1] if FIRST_CONV in self.weights else None
 
     @property
     def has_heads(self) -> bool:
@@ -96,6 +102,21 @@ def load_start(model: MaskRCNN, start: Start, class_names: list[str]) -> None:
     wrong = unexpected + [key for key in missing if key.startswith(needed) and not key.startswith(_CLASS_LAYERS)]
     if wrong:
         raise BadFile(start.source, f"differs in {some(wrong)}, so it {remedy}")
+
+
+def with_channels(start: Start, shares: list[float]) -> Start:
+    """`start` for pictures with as many channels as `shares`, which say how much each shows the objects, and sum to 1.
+
+    What the first convolution does with brightness is shared out by them, so a channel that holds all the signal starts
+    out as a grey picture would. What it does with colour goes to the three best channels, as far as all three tell.
+    """
+    weight = start.weights[FIRST_CONV]
+    brightness = weight.float().sum(1, keepdim=True)
+    widened = brightness * torch.tensor(shares).view(1, -1, 1, 1)
+    if weight.shape[1] == RGB:
+        best = sorted(sorted(range(len(shares)), key=lambda channel: -shares[channel])[:RGB])
+        widened[:, best] += (weight - brightness / RGB) * RGB * min(shares[channel] for channel in best)
+    return replace(start, weights=start.weights | {FIRST_CONV: widened})
 
 
 def quieten_predictors(model: MaskRCNN) -> None:

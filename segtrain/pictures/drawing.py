@@ -1,16 +1,19 @@
 """Objects drawn over their picture."""
 
 import colorsys
+from itertools import cycle
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
-from segtrain.pictures import decoding
+from segtrain.pictures.preprocess import RGB, resample
 from segtrain.structures import Instances, Size, scaled
 
 MOST_CAPTIONS = 12  # past this many objects, captions would hide the picture
 SMALLEST_VIEW, LARGEST_VIEW = 512, 4096
+# ImageJ's order: red, green, blue, grey, cyan, magenta and yellow.
+_CHANNEL_COLOURS = (1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 1, 1), (0, 1, 1), (1, 0, 1), (1, 1, 0)
 _GREY = (150, 150, 150)
 
 
@@ -20,8 +23,18 @@ def colour(number: int) -> tuple[int, int, int]:
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
+def composite(picture: np.ndarray) -> np.ndarray:
+    """uint8 [H, W, C] as RGB. Past three channels, each shows in its own colour, and the brightest wins."""
+    if picture.shape[2] == RGB:
+        return picture
+    shown = np.zeros((*picture.shape[:2], RGB), np.uint8)
+    for channel, lit in zip(range(picture.shape[2]), cycle(_CHANNEL_COLOURS)):
+        np.maximum(shown, picture[..., channel, None] * np.array(lit, np.uint8), out=shown)
+    return shown
+
+
 def overlay(
-    picture: Image.Image,
+    picture: np.ndarray,
     found: Instances,
     class_names: list[str],
     long_side: int | None = None,
@@ -32,9 +45,9 @@ def overlay(
 
     `grid` is the size that the masks were drawn at, if not the picture's.
     """
-    own = picture.height, picture.width
+    own = picture.shape[0], picture.shape[1]
     size = scaled(own, long_side / max(own)) if long_side else own
-    canvas = np.array(decoding.resample(picture, size))
+    canvas = np.array(composite(resample(picture, size)))
     masks = [mask.resized(grid or own, size) for mask in found.masks]
     shades = [
         _GREY if crowd else colour(label if len(class_names) > 1 else i)
@@ -61,9 +74,9 @@ def overlay(
     return image
 
 
-def for_viewing(picture: Image.Image, found: Instances, class_names: list[str]) -> Image.Image:
+def for_viewing(picture: np.ndarray, found: Instances, class_names: list[str]) -> Image.Image:
     """Predictions with their scores, at a size that a screen shows well."""
-    long_side = min(max(*picture.size, SMALLEST_VIEW), LARGEST_VIEW)
+    long_side = min(max(*picture.shape[:2], SMALLEST_VIEW), LARGEST_VIEW)
     return overlay(picture, found, class_names, long_side, scores=True)
 
 

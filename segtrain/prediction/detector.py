@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torchvision.ops import box_iou
 
 from segtrain.batch import Batch, Sample
@@ -15,8 +14,8 @@ from segtrain.model.build import engine_for, restored_model
 from segtrain.model.engine import Detections, Engine
 from segtrain.model.mask_geometry import paste
 from segtrain.model.spec import LOWEST_SCORE, PROPOSALS_PER_DETECTION, Limits, ModelSpec
-from segtrain.pictures import decoding
-from segtrain.prediction import tiling
+from segtrain.pictures.preprocess import Preprocess, resample
+from segtrain.prediction import joining, tiling
 from segtrain.runtime.devices import autocast, precision
 from segtrain.structures import Instances
 
@@ -61,30 +60,42 @@ class Detector:
             engine_of(saved, device, options.model.engine if "model.engine" in options.given else None), inference
         )
 
-    def __call__(self, picture: Image.Image) -> Found:
-        size = picture.height, picture.width
-        scaled = self.spec.resize.size(size)
-        to_original = np.tile(np.divide(size, scaled)[::-1], 2)
-        far_corner = np.tile(picture.size, 2)
+    def __call__(self, picture: np.ndarray) -> Found:
+        """`picture` is uint8 [H, W, C], as `preprocess.prepare` gives it."""
+        size = picture.shape[0], picture.shape[1]
+        scaled = self.spec.preprocess.resize.size(size)
+        to_original, far_corner = np.tile(np.divide(size, scaled)[::-1], 2), np.tile(size[::-1], 2)
         tiles = tiling.tiles(scaled, self.inference.tile_size, self.spec.tile_overlap)
         limits = self._tile_limits() if len(tiles) > 1 else self.inference.limits
-        parts, hit_limit = [], False
+
+        def pasted(found: Detections) -> Instances:
+            boxes = np.minimum(found.boxes * to_original, far_corner).astype(np.float32)
+            masks = [paste(grid, box, size, self.spec.mask_geometry) for grid, box in zip(found.grids, boxes)]
+            return Instances(boxes, found.labels, masks, np.zeros(len(found), bool), found.scores)
+
+        parts, pieces, hit_limit = [], [], False
         for tile in tiles:
             x0, y0, x1, y1 = tile.window
             left, top, right, bottom = np.minimum(tile.window * to_original, far_corner).tolist()
-            pixels = decoding.resample(picture, (y1 - y0, x1 - x0), (left, top, right, bottom))
-            found = self._one_pass(np.asarray(pixels), limits)
-            hit_limit |= len(found) >= limits.detections
-            parts.append(tiling.claimed(found, tile))
-        found = tiling.joined(parts)
-        boxes = np.minimum(found.boxes * to_original, far_corner).astype(np.float32)
-        masks = [paste(grid, box, size, self.spec.mask_geometry) for grid, box in zip(found.grids, boxes)]
-        return Found(Instances(boxes, found.labels, masks, np.zeros(len(found), bool), found.scores), hit_limit)
+            found = self._one_pass(resample(picture, (y1 - y0, x1 - x0), (left, top, right, bottom)), limits)
+            hit_limit |= len(found[found.scores > self.inference.limits.min_score]) >= limits.detections
+            is_cut = np.isin(found.labels, self.spec.cut_labels)
+            parts.append(tiling.claimed(found[~is_cut], tile))
+            cut, window = tiling.in_picture(found[is_cut], tile), (int(left), int(top), int(right), int(bottom))
+            for mask, label, score, in_core in zip(
+                pasted(cut).masks, cut.labels, cut.scores, tiling.in_core(cut, tile)
+            ):
+                pieces.append(joining.Piece(mask, int(label), float(score), window, bool(in_core)))
+        objects = Instances.joined([pasted(tiling.joined(parts)), joining.joined(pieces)])
+        return Found(objects[objects.scores > self.inference.limits.min_score], hit_limit)
 
     def _tile_limits(self) -> Limits:
-        limits = self.inference.limits
+        limits, is_fixed = self.inference.limits, self.inference.fixed_proposals
+        if self.spec.cut_labels:  # Its tiles are as small as its crops, and weak pieces may join strong ones.
+            proposals = limits.proposals if is_fixed else min(limits.proposals, self.spec.proposals // 2)
+            return Limits(proposals, limits.detections, min(limits.min_score, joining.LEAST_SCORE))
         detections = min(ROOM_IN_A_TILE * limits.detections, MOST_IN_A_TILE)
-        if self.inference.fixed_proposals or detections <= limits.detections:
+        if is_fixed or detections <= limits.detections:
             return replace(limits, detections=detections)
         proposals = max(limits.proposals, PROPOSALS_PER_DETECTION * detections)
         return replace(limits, detections=detections, proposals=proposals)
@@ -104,6 +115,14 @@ class Detector:
 def limits_for(spec: ModelSpec, options: Options) -> Limits:
     detections, proposals = options.model.max_detections, options.model.test_proposals
     return spec.limits(None if detections == AUTO else detections, None if proposals == AUTO else proposals)
+
+
+def preprocess_for(saved: Checkpoint, options: Options) -> Preprocess:
+    """The checkpoint's, but for the channels and the range that the user gives for these pictures."""
+    data = options.data
+    channels = data.channels if "data.channels" in options.given else None
+    intensity = data.intensity if "data.intensity" in options.given and data.intensity != AUTO else None
+    return saved.spec.preprocess.overridden(channels, intensity)
 
 
 def threshold_for(saved: Checkpoint, options: Options) -> float:

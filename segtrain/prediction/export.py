@@ -17,16 +17,19 @@ from segtrain.checkpoint import Checkpoint
 from segtrain.errors import BadFile, SegtrainError
 from segtrain.model.build import restored_model
 from segtrain.model.parity import random_sample
-from segtrain.pictures import decoding
+from segtrain.model.transform import TrainedTransform
+from segtrain.pictures.preprocess import RGB, resample
 from segtrain.runtime.console import log
+from segtrain.structures import scaled
 
 STOCK_EPS = 1e-5
 OPSET = 18  # the first whose Resize can antialias
+EXAMPLE_SIDE = 768
 OUTPUTS = ["boxes", "labels", "scores", "masks"]
 
 
 def as_torchvision(saved: Checkpoint, min_score: float) -> bytes:
-    spec, weights = saved.spec, dict(saved.model)
+    spec, weights, transform = saved.spec, dict(saved.model), TrainedTransform(saved.spec.preprocess)
     if spec.norm_eps != STOCK_EPS:  # A stock model built without weights has stock's, so the rest joins the variance.
         for key in weights:
             if key.startswith("backbone.body.") and key.endswith("running_var"):
@@ -34,7 +37,8 @@ def as_torchvision(saved: Checkpoint, min_score: float) -> bytes:
     content = {
         "model": weights,
         "architecture": spec.name,
-        "options": spec.stock_options() | {"box_score_thresh": min_score},
+        "options": spec.stock_options()
+        | {"box_score_thresh": min_score, "image_mean": transform.image_mean, "image_std": transform.image_std},
         "anchors": spec.stock_anchors(),
     }
     written = io.BytesIO()
@@ -99,37 +103,42 @@ def require_same(wanted: tuple[Tensor, ...], found: list[np.ndarray]) -> int:
 
 
 class _OneImage(nn.Module):
-    """float32 [3, H, W] in, a tuple out. Values are from 0 to 1, or raw if the model has an intensity range."""
+    """float32 [C, H, W] in, a tuple out. Values are from 0 to 1 for an 8-bit model, and otherwise raw."""
 
     def __init__(self, model: MaskRCNN) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
-        transform = self.model.transform
-        (found,) = self.model([transform.stretch(image) if transform.intensity else image])
+        (found,) = self.model([image])
         return tuple(found[name] for name in OUTPUTS)
 
 
 def _description(saved: Checkpoint) -> dict[str, Any]:
+    preprocess = saved.spec.preprocess
+    intensity = preprocess.intensity
+    percentiles = {"least_contrast": intensity.least_contrast, "ground": intensity.ground}
     return {
         "class_names": saved.spec.class_names,
         "score_threshold": saved.score_threshold,
-        "intensity": saved.spec.intensity,
-        "resize": asdict(saved.spec.resize),
+        "channels": preprocess.channels,
+        "intensity": intensity.fixed,
+        "percentiles": percentiles if intensity.deep and not intensity.fixed else None,
+        "resize": asdict(preprocess.resize),
     }
 
 
 def _example(saved: Checkpoint) -> Tensor:
-    """A picture to trace and check with: one of the run's own if it is still there, so that it holds objects."""
+    """An input to trace and check with: a picture of the run's if it is still there, so that it holds objects."""
+    preprocess = saved.spec.preprocess
     try:
-        picture = decoding.read(Path(saved.config["data.root"], saved.data.example["path"]), saved.spec.intensity)
-        picture.thumbnail((768, 768))
-        pixels = np.array(picture)
+        pixels = preprocess.read(Path(saved.config["data.root"], saved.data.example["path"]))
+        pixels = resample(pixels, scaled(pixels.shape[:2], min(EXAMPLE_SIDE / max(pixels.shape), 1)))
     except BadFile:
-        pixels = random_sample((256, 320), 8, 1, seed=0).image
-    low, high = saved.spec.intensity or (0, 1)
-    return torch.from_numpy(pixels).permute(2, 0, 1) / 255 * (high - low) + low
+        pixels = random_sample((256, 320), 8, 1, seed=0, depth=preprocess.depth).image
+    low, high = preprocess.intensity.fixed or (0, 255 if preprocess.intensity.deep else 1)
+    used = pixels[..., : len(preprocess.channels or range(RGB))]
+    return torch.from_numpy(used.copy()).permute(2, 0, 1) / 255 * (high - low) + low
 
 
 def _antialiased_resize(graph: Any, image: Any, size: Any, *_unused: Any) -> Any:

@@ -15,7 +15,7 @@ from segtrain.checkpoint import Checkpoint
 from segtrain.config.options import configure
 from segtrain.errors import SegtrainError
 from segtrain.pictures import decoding, drawing
-from segtrain.prediction.detector import Detector, threshold_for
+from segtrain.prediction.detector import Detector, preprocess_for, threshold_for
 from segtrain.runtime.console import log
 from segtrain.runtime.devices import choose_device
 from segtrain.structures import Instances
@@ -28,7 +28,7 @@ class Prediction(Instances):
     """The objects found in one picture, best first. Label n is `class_names[n - 1]`."""
 
     class_names: list[str]
-    picture: Callable[[], Image.Image] = field(compare=False)  # A file is read again, so that results stay small.
+    picture: Callable[[], np.ndarray] = field(compare=False)  # A file is read again, so that results stay small.
 
     def draw(self) -> Image.Image:
         """The objects on their picture, at its own size."""
@@ -48,7 +48,8 @@ class Prediction(Instances):
 class Predictor:
     """Finds objects in pictures of any size, with the preprocessing of training.
 
-    `options` are the `predict.*` settings, such as `score_threshold=0.3`.
+    `options` are the `predict.*` settings, such as `score_threshold=0.3`. `channels` and `intensity` are the
+    `data.*` settings, for pictures that are stored or calibrated otherwise than the training pictures were.
     """
 
     def __init__(
@@ -57,15 +58,24 @@ class Predictor:
         device: str | torch.device = "auto",
         engine: str | None = None,
         max_detections: int | None = None,
+        *,
+        channels: Sequence[int] | None = None,
+        intensity: Sequence[float] | None = None,
         **options: Any,
     ) -> None:
-        model = {"model.engine": engine, "model.max_detections": max_detections}
-        settings = {key: value for key, value in model.items() if value is not None}
+        named = {
+            "model.engine": engine,
+            "model.max_detections": max_detections,
+            "data.channels": channels,
+            "data.intensity": intensity,
+        }
+        settings = {key: value for key, value in named.items() if value is not None}
         checked = configure(settings | {f"predict.{key}": value for key, value in options.items()})
         if for_files := sorted(checked.given & {"predict.masks", "predict.overlays"}):
             raise SegtrainError(f"Predictor does not use {for_files[0]}, since it writes no files. Leave it out.")
         saved = Checkpoint.load(checkpoint)
         self.class_names, self.score_threshold = saved.spec.class_names, threshold_for(saved, checked)
+        self.preprocess = preprocess_for(saved, checked)
         with torch.random.fork_rng([]):
             self.detector = Detector.of(saved, checked, choose_device(str(device)), self.score_threshold)
 
@@ -80,35 +90,12 @@ class Predictor:
         return self._predict(image)
 
     def _predict(self, image: Any) -> Prediction:
-        intensity = self.detector.spec.intensity
-        picture: Callable[[], Image.Image]
+        picture: Callable[[], np.ndarray]
         if isinstance(image, str | os.PathLike):
-            picture = partial(decoding.read, os.path.abspath(os.path.expanduser(image)), intensity)
+            picture = partial(self.preprocess.read, os.path.abspath(os.path.expanduser(image)))
         else:
-            picture = _from_memory(image, intensity).copy
+            picture = self.preprocess.prepare(decoding.from_memory(image)).copy().view
         found, hit_limit = self.detector(picture())
         if hit_limit:
             log.warning("The limit on detections was reached, so this picture may hold more objects than were found.")
         return Prediction(**vars(found), class_names=self.class_names, picture=picture)
-
-
-def _from_memory(image: Any, intensity: decoding.Range | None) -> Image.Image:
-    """`image` as the model sees it: upright, 8-bit RGB."""
-    if isinstance(image, Image.Image):
-        return decoding.to_rgb(decoding.from_pillow(image).values, intensity)
-    if not isinstance(image, torch.Tensor | np.ndarray):
-        raise SegtrainError(f"A {type(image).__name__} is not a picture. Give a path, PIL image, array or tensor.")
-    is_tensor = isinstance(image, torch.Tensor)
-    if isinstance(image, torch.Tensor):
-        image = (image.float() if image.is_floating_point() else image).numpy(force=True)
-    values = np.asarray(image)
-    if values.ndim == 3 and values.shape[0] <= 4 and (is_tensor or values.shape[2] > 4):
-        values = np.moveaxis(values, 0, -1)
-    if values.ndim not in (2, 3) or not values.size or values.shape[2:] > (4,):
-        raise SegtrainError(f"An array of shape {image.shape} is not one picture. Give [H, W], [H, W, C] or [C, H, W].")
-    in_unit = values.dtype.kind == "f" and np.nanmin(values) >= 0 and np.nanmax(values) <= 1
-    if in_unit and (is_tensor or not intensity or intensity[1] > 2):  # ready, as torchvision holds pictures
-        intensity = 0, 1
-    elif not intensity and values.min() >= 0 and values.max() <= 255 and values.dtype not in (np.uint16, bool):
-        intensity = 0, 255  # 8-bit values in a wider type
-    return decoding.to_rgb(values, intensity)

@@ -1,6 +1,6 @@
 """Cutting a large picture into overlapping tiles, and joining what is found in them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -30,14 +30,22 @@ def tiles(size: Size, tile_size: int | None, overlap: int) -> list[Tile]:
     ]
 
 
+def in_picture(found: Detections, tile: Tile) -> Detections:
+    return replace(found, boxes=found.boxes + np.tile(np.array(tile.window[:2], np.float32), 2))
+
+
+def in_core(found: Detections, tile: Tile) -> np.ndarray:
+    """Which of the detections, in the picture's coordinates, are centred in the tile's core."""
+    centre = (found.boxes[:, :2] + found.boxes[:, 2:]) / 2
+    return ((centre >= tile.core[:2]) & (centre < tile.core[2:])).all(1)
+
+
 def claimed(found: Detections, tile: Tile) -> tuple[Detections, Detections]:
     """The tile's own objects, in the picture's coordinates: those well inside its core, and those on the rim.
 
     Two tiles never agree exactly on a centre, so both report an object on the rim and `joined` keeps one.
     """
-    found = Detections(
-        found.boxes + np.tile(np.array(tile.window[:2], np.float32), 2), found.labels, found.scores, found.grids
-    )
+    found = in_picture(found, tile)
     centre, slack = (found.boxes[:, :2] + found.boxes[:, 2:]) / 2, 2 + (found.boxes[:, 2:] - found.boxes[:, :2]) / 4
     depth = np.minimum(centre - tile.core[:2], tile.core[2:] - centre)
     inner = (depth > 2 * slack).all(1)

@@ -13,6 +13,7 @@ from segtrain.evaluation.evaluator import Evaluation
 from segtrain.evaluation.mistakes import Mistakes
 from segtrain.evaluation.scoring import Scored
 from segtrain.pictures import drawing
+from segtrain.pictures.preprocess import resample
 from segtrain.report import charts
 from segtrain.report.page import render
 from segtrain.structures import Instances, scaled
@@ -92,7 +93,7 @@ def truth_and_prediction(scored: Scored, images: Images, i: int, threshold: floa
     """Two overlays of image `i`."""
     number, size = sorted(images.ids).index(images.ids[i]) + 1, images.size(i)
     names, small = [category["name"] for category in scored.truth["categories"]], scaled(size, PICTURE_SIDE / max(size))
-    picture = images.picture(i).resize(small[::-1], Image.Resampling.BILINEAR)
+    picture = resample(images.picture(i), small)
 
     def drawn(entries: list[dict[str, Any]]) -> Image.Image:
         own = [entry for entry in entries if entry["image_id"] == number and entry.get("score", 2) > threshold]

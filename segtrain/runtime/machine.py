@@ -16,6 +16,7 @@ from segtrain.errors import SegtrainError
 from segtrain.runtime.console import progress
 
 LINUX = sys.platform == "linux"
+MOST_WORKERS, MEMORY_SHARE, LEAST_ITEMS = 32, 0.6, 32
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -40,10 +41,23 @@ def follow_parent(_worker: int = 0) -> None:
         ctypes.CDLL(None).prctl(parent_death_signal, signal.SIGKILL)
 
 
-def in_parallel(job: Callable[[Item], Result], items: Sequence[Item], label: str) -> Iterator[Result]:
-    """`map` over all usable cores, in order, with a progress bar."""
-    cores = min(usable_cores(), 32)
-    if cores == 1 or len(items) < 32 or multiprocessing.current_process().daemon:
+def usable_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
+    """Bytes: the machine's, within a container's limit."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, v1
+        with suppress(OSError, ValueError):
+            memory = min(memory, int((cgroup / name).read_text()))
+    return memory
+
+
+def workers_for(bytes_each: int) -> int:
+    """One for each usable core, as far as a share of the memory holds them."""
+    return int(max(min(usable_cores(), MOST_WORKERS, MEMORY_SHARE * usable_memory() / max(bytes_each, 1)), 1))
+
+
+def in_parallel(job: Callable[[Item], Result], items: Sequence[Item], label: str, cores: int) -> Iterator[Result]:
+    """`map` over that many cores, in order, with a progress bar."""
+    if cores == 1 or len(items) < LEAST_ITEMS or multiprocessing.current_process().daemon:
         yield from progress(map(job, items), label, len(items))
         return
     results: Iterable[Result]

@@ -5,12 +5,12 @@ constants gives a value at those two ends. docs/training.md explains each rule.
 """
 
 import math
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from segtrain.config.options import AUTO, Auto, DataOptions, OptimiserName, Options
+from segtrain.config.options import AUTO, OptimiserName, Options
 from segtrain.config.run_config import (
     AugmentConfig,
     Length,
@@ -23,9 +23,23 @@ from segtrain.config.run_config import (
 )
 from segtrain.data.profile import Profile
 from segtrain.model.spec import PROPOSALS_PER_DETECTION, ModelSpec, detection_limit
+from segtrain.runtime.console import some
 from segtrain.structures import Resize, round_up
 from segtrain.training import cost
 from segtrain.training.cost import Hardware
+from segtrain.training.plan_view import (
+    LEAST_OBJECT,
+    LEAST_THICKNESS,
+    Choices,
+    View,
+    at,
+    erased_classes,
+    finer_by,
+    piece_overlap,
+    plan_view,
+    sized_by_user,
+    two_digits,
+)
 
 STOCK = ModelSpec([])
 EFFORTS = np.linspace(1, 0, 21).tolist()
@@ -33,15 +47,6 @@ SAMPLES = 1_500, 100_000  # The effort is the highest at which the run still see
 LEAST_GPU_EFFORT = 0.5  # A GPU idles on smaller work.
 OBJECTS_SKETCHED = 20_000  # enough for quantiles, and quick to plan from many times
 
-# Scale and crops, in pixels once resized.
-MEDIAN_OBJECT, SMALL_OBJECT = (29, 56), (8, 16)  # the second is the tenth percentile
-SMALL_REACH = 0.4  # Objects are small if nearly all span less than this share of their picture.
-NEARLY_ALL = 0.97
-STEADY_SIZE = 1.15  # A fixed scale is used unless objects vary this much more in pixels than in share of the frame.
-MOST_SCALE, MOST_ENLARGEMENT = (2, 3), (1, 2)  # at a fixed scale; at a fixed size
-NEAR_ONE = 0.8, 1.2  # A scale in between is not worth the resampling.
-LEAST_SCALED_SIDE, LEAST_SIDE, MOST_WHOLE_SIDE = (192, 640), (224, 800), (256, 1333)
-CROP, CROP_PER_OBJECT, MOST_CROP = (160, 640), 1.6, 1024
 SMALLEST_TILE, OVERLAP_PER_OBJECT, OVERLAP_MARGIN = 1024, 1.25, 32
 
 # Anchors.
@@ -74,45 +79,19 @@ MOST_VALIDATIONS, LEAST_STEPS_BETWEEN, VALIDATIONS_PER_PATIENCE = 20, 100, 4
 LEAST_SECONDS_PER_IMAGE, SCORING_SECONDS = 0.03, 2
 MOST_WORKERS, CORES_PER_CPU_WORKER = 12, 8
 
-Value = TypeVar("Value")
-
 
 @dataclass(frozen=True)
 class Plan:
     config: RunConfig
     reasons: dict[str, str]  # by dotted key
     seconds: float  # expected
+    warnings: list[str]
 
     def rows(self) -> list[tuple[str, str, str]]:
         """Each setting, its value as it would be typed, and the reason."""
         settings = self.config.as_settings()
         typed = {key: "null" if value is None else str(value).replace(" ", "") for key, value in settings.items()}
         return [(key, typed[key], reason) for key, reason in self.reasons.items()]
-
-
-@dataclass
-class Choices:
-    reasons: dict[str, str] = field(default_factory=dict)
-
-    def choose(self, key: str, asked: Value | Auto, planned: Value, reason: str) -> Value:
-        """The planned value, unless the user has given one."""
-        if asked == AUTO:
-            self.reasons[key] = reason
-            return planned
-        self.reasons.setdefault(key, "as given")
-        return asked  # type: ignore[return-value]
-
-
-class View(NamedTuple):
-    """How the network sees the pictures."""
-
-    resize: Resize
-    crop: int | None
-
-    def pixels(self, profile: Profile) -> tuple[np.ndarray, np.ndarray]:
-        """[I] each: the pixels of each resized image, and of one training sample of it."""
-        sizes = profile.image_sizes * profile.factors(self.resize)[:, None]
-        return sizes.prod(1), np.minimum(sizes, self.crop or math.inf).prod(1)
 
 
 class Work(NamedTuple):
@@ -134,7 +113,7 @@ def plan(options: Options, train: Profile, val: Profile, hardware: Hardware, tra
     sketch = train.thinned(OBJECTS_SKETCHED)
     for effort in EFFORTS:
         work = _work(options, train, sketch, val, hardware, effort)
-        sees_enough = work.steps * work.batch_size >= _at(effort, SAMPLES)
+        sees_enough = work.steps * work.batch_size >= at(effort, SAMPLES)
         if sees_enough or (hardware.gpu and effort <= LEAST_GPU_EFFORT):
             break
 
@@ -144,6 +123,7 @@ def plan(options: Options, train: Profile, val: Profile, hardware: Hardware, tra
     config = RunConfig(
         seed=options.seed,
         resize=work.view.resize,
+        cut_labels=work.view.cut_labels,
         augment=augment,
         model=work.model,
         quiet_predictors=options.recipe == "auto",
@@ -160,10 +140,12 @@ def plan(options: Options, train: Profile, val: Profile, hardware: Hardware, tra
             log_every_steps=asked.log_every_steps,
         ),
         validation=_validation(options, work.view, train),
-        machine=MachineConfig(hardware.precision, hardware.inference_precision, _workers(options, hardware)),
+        machine=MachineConfig(
+            hardware.precision, hardware.inference_precision, _workers(options, hardware), asked.cache_gb
+        ),
     )
     reasons = work.choices.reasons | dict.fromkeys(by_recipe, "recipe=torchvision")
-    return Plan(config, reasons, work.seconds)
+    return Plan(config, reasons, work.seconds, _erased_warnings(work, sketch, hardware))
 
 
 def _stock_recipe(options: Options, hardware: Hardware) -> dict[str, object]:
@@ -184,20 +166,23 @@ def _stock_recipe(options: Options, hardware: Hardware) -> dict[str, object]:
         "train.average": 0.0,
         "train.repeat_threshold": 0.0,
     }
-    if not _sized_by_user(options.data):
-        stock |= {"data.image_size": STOCK.resize.long_side, "data.short_side": STOCK.resize.short_side}
+    if not sized_by_user(options.data):
+        stock |= {
+            "data.image_size": STOCK.preprocess.resize.long_side,
+            "data.short_side": STOCK.preprocess.resize.short_side,
+        }
     asked = options.flat()
     return {key: value for key, value in stock.items() if asked[key] == AUTO}
 
 
 def _work(options: Options, train: Profile, sketch: Profile, val: Profile, hardware: Hardware, effort: float) -> Work:
     choices = Choices()
-    view = _view(options, choices, sketch, effort)
-    model = _model(options, choices, view, train, sketch, val, effort)
+    view = plan_view(options, choices, sketch, effort)
+    model = _model(options, choices, view, train, sketch.cut(view.cut_labels, view.resize, view.crop), val, effort)
 
-    whole, seen = view.pixels(train)
+    whole, seen = train.pixels(view.resize, view.crop)
     views = float((whole / seen).sum())
-    each = GPU_BATCH if hardware.gpu else round(_at(effort, CPU_BATCH))
+    each = GPU_BATCH if hardware.gpu else round(at(effort, CPU_BATCH))
     each = min(each, max(2, int(views) // LEAST_STEPS_PER_PASS))
     why = "fills a GPU" if hardware.gpu else "on a CPU, more steps beat larger ones"
     batch_size = choices.choose("train.batch_size", options.train.batch_size, each * hardware.ranks, why)
@@ -215,60 +200,10 @@ def _work(options: Options, train: Profile, sketch: Profile, val: Profile, hardw
         length = _default_length(choices, views, batch_size, step_seconds, hardware)
     steps = min(
         length.max_steps or math.inf,
-        (length.epochs or math.inf) * len(whole) / batch_size,
+        (length.epochs or math.inf) * views / batch_size,
         60 * (length.max_minutes or math.inf) / step_seconds,
     )
     return Work(choices, view, model, batch_size, length, steps, steps * step_seconds)
-
-
-def _view(options: Options, choices: Choices, profile: Profile, effort: float) -> View:
-    """Small objects are trained on in crops, which cost the same however large the picture is."""
-    data = options.data
-    long_sides = profile.image_sizes.max(1)[profile.owners]
-    reach = float(np.quantile(profile.object_sizes.max(1) / long_sides, NEARLY_ALL))
-    objects_are_small = reach < SMALL_REACH
-    resize = Resize(
-        scale=None if data.scale == AUTO else data.scale,
-        long_side=None if data.image_size == AUTO else data.image_size,
-        short_side=None if data.short_side == AUTO else data.short_side,
-    )
-    crop, why = None, "whole images" if objects_are_small else f"whole images: objects reach {reach:.0%} of one"
-    if _sized_by_user(data):
-        given = {"data.scale": resize.scale, "data.image_size": resize.long_side, "data.short_side": resize.short_side}
-        choices.reasons |= {key: "as given" for key, value in given.items() if value}
-    else:
-        resize = _resize(data, choices, profile, objects_are_small, effort)
-        if objects_are_small:
-            largest = _object_reach(profile, resize, NEARLY_ALL)
-            crop = round_up(max(_at(effort, CROP), min(CROP_PER_OBJECT * largest, MOST_CROP)), 32)
-            why = f"objects span up to {largest:.0f} px, so a window holds them whole"
-    return View(resize, choices.choose("augment.crop", options.augment.crop, crop, why))
-
-
-def _resize(data: DataOptions, choices: Choices, profile: Profile, objects_are_small: bool, effort: float) -> Resize:
-    """Microscopes keep objects' size in pixels from picture to picture; cameras keep their share of the frame."""
-    long_sides, sides = profile.image_sizes.max(1), profile.object_sides
-    shares, native = sides / long_sides[profile.owners], float(np.median(long_sides))
-
-    def zoom_for(sizes: np.ndarray) -> float:
-        for_the_median = _at(effort, MEDIAN_OBJECT) / np.median(sizes)
-        for_the_small = _at(effort, SMALL_OBJECT) / np.quantile(sizes, 0.1)
-        return float(max(for_the_median, for_the_small))
-
-    if objects_are_small and np.log(sides).std() <= STEADY_SIZE * np.log(shares).std():
-        scale = min(zoom_for(sides), _at(effort, MOST_SCALE))
-        scale = max(scale, min(1, _at(effort, LEAST_SCALED_SIDE) / native))
-        scale = 1.0 if NEAR_ONE[0] < scale < NEAR_ONE[1] else _two_digits(scale)
-        why = f"objects are small, {np.median(sides):.0f} px at the median, whatever the image's size"
-        return Resize(scale=choices.choose("data.scale", data.scale, scale, why))
-
-    side = max(zoom_for(shares), _at(effort, LEAST_SIDE))
-    side = min(side, _at(effort, MOST_ENLARGEMENT) * native)
-    if not objects_are_small:
-        side = min(side, _at(effort, MOST_WHOLE_SIDE))
-    long_side = max(round(side / 32) * 32, 64)
-    why = f"makes the median object {np.median(shares) * long_side:.0f} px; longer runs get more"
-    return Resize(long_side=choices.choose("data.image_size", data.image_size, long_side, why))
 
 
 def _model(
@@ -284,7 +219,7 @@ def _model(
     why = f"an image holds up to {most} objects"
     max_detections = choose("model.max_detections", asked.max_detections, detection_limit(most), why)
 
-    whole, seen = view.pixels(train)
+    whole, seen = train.pixels(view.resize, view.crop)
     for_the_area = STOCK.test_proposals
     if options.recipe == "auto":
         for_the_area = min(round_up(np.median(whole) / PIXELS_PER_TEST_PROPOSAL, 100), STOCK.test_proposals)
@@ -293,15 +228,15 @@ def _model(
     test_proposals = choose("model.test_proposals", asked.test_proposals, planned, why)
 
     crowd = float(np.quantile(train.counts * seen / whole, 0.9))
-    planned = round_up(max(_at(effort, PROPOSALS), min(PROPOSALS_PER_DETECTION * crowd, MOST_PROPOSALS)), 100)
+    planned = round_up(max(at(effort, PROPOSALS), min(PROPOSALS_PER_DETECTION * crowd, MOST_PROPOSALS)), 100)
     why = f"a training sample holds up to {crowd:.0f} objects; longer runs get more"
     proposals = choose("model.proposals", asked.proposals, planned, why)
 
     why = "the box head is cheap; longer runs get more"
-    box_rois = choose("model.box_rois", asked.box_rois, round_up(_at(effort, BOX_ROIS), 32), why)
+    box_rois = choose("model.box_rois", asked.box_rois, round_up(at(effort, BOX_ROIS), 32), why)
     positive_fraction = choose("model.positive_fraction", asked.positive_fraction, STOCK.positive_fraction, "stock's")
     why = "each costs as much as 37 box RoIs; longer runs get more"
-    mask_rois = choose("model.mask_rois", asked.mask_rois, round(_at(effort, MASK_ROIS)), why)
+    mask_rois = choose("model.mask_rois", asked.mask_rois, round(at(effort, MASK_ROIS)), why)
 
     stages, why = STOCK.trainable_layers, "the first stage is costly and general"
     if asked.weights == "none":
@@ -367,7 +302,7 @@ def _optimiser(options: Options, work: Work, trained_heads: bool) -> OptimiserCo
         rate *= min(work.batch_size / 2, MOST_BATCH_GAIN) ** BATCH_EXPONENT
         rate *= min(1, RATE_STEPS / work.steps) ** STEPS_EXPONENT
         why = f"{'trained' if trained_heads else 'new'} heads; up with the batch, down with the length"
-        rate = choose("train.lr", asked.lr, _two_digits(rate), why)
+        rate = choose("train.lr", asked.lr, two_digits(rate), why)
         decay = choose("train.weight_decay", asked.weight_decay, ADAMW_DECAY, "usual for AdamW")
 
     factor, why = (1.0, "all is new") if work.model.weights == "none" else (BACKBONE_RATE, "keeps pretrained features")
@@ -384,7 +319,7 @@ def _optimiser(options: Options, work: Work, trained_heads: bool) -> OptimiserCo
 def _regularisation(options: Options, work: Work, train: Profile) -> tuple[AugmentConfig, float]:
     """The augmentation and the repeat threshold. The more often a picture is seen, the more it must vary."""
     asked, choose = options.augment, work.choices.choose
-    whole, seen = work.view.pixels(train)
+    whole, seen = train.pixels(work.view.resize, work.view.crop)
     passes = work.steps * work.batch_size / (len(whole) * np.median(whole / seen))
     strength = float(np.clip(math.log(passes / FEW_PASSES) / math.log(MANY_PASSES / FEW_PASSES), 0, 1))
     why = f"the run makes about {passes:.0f} passes over the data"
@@ -408,7 +343,9 @@ def _validations(options: Options, work: Work, val: Profile, hardware: Hardware)
     """Few are worth their time in a short run, where the last is nearly always the best."""
     asked, images = options.train, len(val.counts)
     detections = np.minimum(2 * val.counts + 20, work.model.max_detections).sum()  # with the doubtful ones
-    gflop = cost.inference_gflop(work.view.pixels(val)[0].sum(), images * work.model.test_proposals, detections)
+    gflop = cost.inference_gflop(
+        val.pixels(work.view.resize, work.view.crop)[0].sum(), images * work.model.test_proposals, detections
+    )
     seconds = max(gflop / hardware.inference_gflops, LEAST_SECONDS_PER_IMAGE * images / hardware.ranks)
     seconds += SCORING_SECONDS
     affordable = asked.val_time_share * work.seconds / seconds / 2
@@ -420,8 +357,10 @@ def _validations(options: Options, work: Work, val: Profile, hardware: Hardware)
 def _validation(options: Options, view: View, train: Profile) -> ValidationConfig:
     """Tiles overlap by more than the largest objects, so that each is whole in one of them."""
     asked = options.predict
-    overlap = round_up(OVERLAP_PER_OBJECT * _object_reach(train, view.resize, 0.999) + OVERLAP_MARGIN, 64)
+    overlap = round_up(OVERLAP_PER_OBJECT * train.reach(view.resize, 0.999) + OVERLAP_MARGIN, 64)
     planned = max(SMALLEST_TILE, 3 * overlap) if view.crop or view.resize.scale else None
+    if view.cut_labels:  # The model knows long objects only as pieces that end at a border, so it gets such pieces.
+        planned, overlap = view.crop, piece_overlap(train, view.resize)
     return ValidationConfig(
         scorer=options.evaluate.scorer,
         tile_size=planned if asked.tile_size == AUTO else asked.tile_size,
@@ -439,21 +378,20 @@ def _workers(options: Options, hardware: Hardware) -> int:
     return hardware.cores // CORES_PER_CPU_WORKER  # On a small CPU, a worker would only take time from the model.
 
 
-def _sized_by_user(data: DataOptions) -> bool:
-    never_resized = data.scale is None and data.image_size is None
-    return never_resized or any(size not in (AUTO, None) for size in (data.scale, data.image_size, data.short_side))
-
-
-def _object_reach(profile: Profile, resize: Resize, quantile: float) -> float:
-    """The longer side, once resized, that this share of the objects stay within."""
-    return float(np.quantile(profile.object_sizes.max(1) * profile.factors(resize)[profile.owners], quantile))
-
-
-def _at(effort: float, ends: tuple[float, float]) -> float:
-    """Between the values at no effort and at full effort, on a log scale."""
-    low, high = ends
-    return low * (high / low) ** effort
-
-
-def _two_digits(value: float) -> float:
-    return float(f"{value:.2g}")
+def _erased_warnings(work: Work, sketch: Profile, hardware: Hardware) -> list[str]:
+    erased = erased_classes(sketch, work.view.resize)
+    if not erased:
+        return []
+    finer = finer_by(work.view.resize, max(erased.values()))
+    sizes = {"data.scale": finer.scale, "data.image_size": finer.long_side, "data.short_side": finer.short_side}
+    settings = " ".join(f"{key}={value:g}" for key, value in sizes.items() if value)
+    crop = work.view.crop and round_up(work.view.crop * max(erased.values()), 32)
+    if crop:
+        settings += f" augment.crop={crop}"
+    gflop = cost.training_gflop(sketch.pixels(finer, crop)[1].mean(), work.model.box_rois, work.model.mask_rois)
+    minutes = math.ceil(SAMPLES[0] * gflop / hardware.gflops / 60)
+    names = some([sketch.class_names[label - 1] for label in erased], 12)
+    return [
+        f"At this scale most objects of {names} are under {LEAST_THICKNESS} px thick or {LEAST_OBJECT} px across, and "
+        f"will hardly be learned. It would take {settings}, and train.max_minutes={minutes} or more on this machine."
+    ]

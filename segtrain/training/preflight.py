@@ -13,6 +13,7 @@ from segtrain.batch import Batch
 from segtrain.config.run_config import RunConfig
 from segtrain.data.dataset import DataSet, Images
 from segtrain.data.profile import Profile
+from segtrain.data.samples import SampleStream
 from segtrain.errors import SegtrainError
 from segtrain.model import mask_geometry
 from segtrain.model.engine import Engine
@@ -29,6 +30,7 @@ MOST_PROBED_OBJECTS = 2000
 COPIES_OF_WEIGHTS = 4  # that come after the probe: two moments, DDP's buckets, and gradients kept between passes
 OBJECTS_TRIED, LEAST_TRIED_OF_A_CLASS = 300, 5
 GOOD_ENOUGH_IOU = 0.8
+SAMPLES_CORRELATED, LEAST_TELLING = 32, 0.005
 
 
 class Fit(NamedTuple):
@@ -100,22 +102,47 @@ def can_be_probed(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def thin_object_warnings(images: Images) -> list[str]:
-    """A warning on the classes whose own masks do not survive the mask head's 28 x 28 grid."""
-    rows, _ = images.objects()
+def channel_shares(stream: SampleStream) -> list[float]:
+    """How much each channel tells objects from their surroundings: its squared correlation with them. They sum to 1."""
+    telling = np.full(stream.images.preprocess.depth, LEAST_TELLING * SAMPLES_CORRELATED)
+    for sample in map(stream.__getitem__, range(SAMPLES_CORRELATED)):
+        size = sample.image.shape[:2]
+        inside = np.zeros(size, np.float32)
+        for mask in sample.truth[~sample.truth.crowd].masks:
+            resized = mask.resized(sample.grid, size)
+            inside[resized.slices] += resized.pixels
+        objects, values = np.minimum(inside, 1).ravel(), sample.image.reshape(inside.size, -1).astype(np.float32)
+        objects, values = objects - objects.mean(), values - values.mean(0)
+        telling += (objects @ values) ** 2 / np.maximum((objects @ objects) * (values**2).sum(0), 1e-6)
+    return (telling / telling.sum()).tolist()
+
+
+def thin_object_warnings(images: Images, config: RunConfig | None = None) -> list[str]:
+    """A warning on the classes whose masks, whole or as `config` cuts them, do not survive the 28 x 28 grid."""
+    rows, owners = images.objects()
     labels, thin = images.catalog.objects["label"][rows], []
     each = max(OBJECTS_TRIED // len(images.class_names), LEAST_TRIED_OF_A_CLASS)
+
+    def as_trained(position: int) -> Mask:
+        row, catalog = rows[position], images.catalog
+        if not config or not config.augment.crop or labels[position] not in config.cut_labels:
+            return catalog.instances(row[None]).masks[0]
+        half = round(config.augment.crop / config.resize.factor(images.size(owners[position])) / 2)
+        x, y = catalog.pixel_of(row, int(catalog.objects["area"][row]) // 2).tolist()
+        return catalog.instances_within(
+            row[None], (x - half, y - half, x + half, y + half), (2 * half, 2 * half)
+        ).masks[0]
+
     for label in np.unique(labels):
-        own = rows[labels == label]
-        tried = (images.catalog.instances(row[None]).masks[0] for row in own[:: len(own) // each + 1])
-        ceiling = np.mean([round_trip_iou(mask) for mask in tried])
+        own = np.flatnonzero(labels == label)
+        ceiling = np.mean([round_trip_iou(as_trained(position)) for position in own[:: len(own) // each + 1]])
         if ceiling < GOOD_ENOUGH_IOU:
             thin.append(f"{images.class_names[label - 1]} {ceiling:.2f}")
     if not thin:
         return []
     return [
         f"Some objects are too thin for 28 x 28 masks. A perfect model would reach a mean IoU of: {', '.join(thin)}. "
-        "Labelling long objects in shorter pieces raises it."
+        "A smaller augment.crop, or labelling long objects in shorter pieces, raises it."
     ]
 
 
@@ -140,7 +167,9 @@ def _compile(engine: Engine) -> None:
 def _passes_that_fit(engine: Engine, dtype: torch.dtype, size: Size, objects: int, share: int, passes: int) -> int:
     """Into how many passes, from `passes` up, a rank's `share` of the largest and fullest images must be split."""
     objects = min(max(objects, engine.spec.mask_rois), MOST_PROBED_OBJECTS)  # enough to fill the mask head
-    worst = random_sample(size, objects, len(engine.spec.class_names), seed=0, largest=0.1)
+    worst = random_sample(
+        size, objects, len(engine.spec.class_names), seed=0, largest=0.1, depth=engine.spec.preprocess.depth
+    )
     passes, statistics = min(passes, share), [values.clone() for values in engine.model.buffers()]
     while not _fits(engine, Batch.of([worst] * math.ceil(share / passes)), dtype):
         if passes == share:

@@ -16,7 +16,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from segtrain.checkpoint import BEST, LAST, Checkpoint, checkpoint_file, migrated_settings, relocated
-from segtrain.config.options import AUTO, LENGTH_KEYS, SIZE_KEYS, TYPES, Options, configure, flatten, nest
+from segtrain.config.options import AUTO, LENGTH_KEYS, PIXEL_KEYS, SIZE_KEYS, TYPES, Options, configure, flatten, nest
 from segtrain.data.dataset import DataSet
 from segtrain.data.scan import located
 from segtrain.errors import BadFile, SegtrainError
@@ -31,13 +31,13 @@ _OWN_FILES = "split.json", RUN_RECORD, "metrics.json", "predictions.json", "grou
 
 # What a resumed run may change. These do not alter what is learned, or the data's fingerprint vouches for them.
 _READING_KEYS = {key for key in TYPES if key.startswith("data.")}
-_READING_KEYS -= {*SIZE_KEYS, "data.val_fraction", "data.split_seed", "data.group"}
+_READING_KEYS -= {*SIZE_KEYS, *PIXEL_KEYS, "data.val_fraction", "data.split_seed", "data.group"}
 _FREE_KEYS = {
     *_READING_KEYS,
     *LENGTH_KEYS,
     *("device", "resume", "run.dir", "model.compile", "evaluate.scorer", "predict.amp", "predict.tile_size"),
     *("train.accumulate", "train.amp", "train.workers", "train.validations", "train.val_time_share"),
-    *("train.patience", "train.save_every_seconds", "train.log_every_steps"),
+    *("train.patience", "train.cache_gb", "train.save_every_seconds", "train.log_every_steps"),
 }
 
 

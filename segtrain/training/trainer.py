@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
@@ -20,6 +21,7 @@ from segtrain.data.dataset import DataSet
 from segtrain.data.loading import Passes, StepBatches, loading
 from segtrain.data.profile import Profile
 from segtrain.data.samples import SampleStream
+from segtrain.data.store import PictureStore
 from segtrain.errors import SegtrainError, Stopped
 from segtrain.evaluation.evaluator import DatasetEvaluator, Evaluation
 from segtrain.evaluation.matches import UNMEASURED_THRESHOLD
@@ -41,6 +43,7 @@ from segtrain.training.run_folder import RunFolder
 MOST_BAD_IN_A_ROW = 20  # steps, before the run has diverged
 DOUBTFUL_BAD_IN_A_ROW = 3  # Weights that keep failing must not replace a good checkpoint. One bad batch is no reason.
 MOST_CURVE_POINTS = 1000
+SAMPLES_STORED_AHEAD = 1000  # The large pictures of these are decoded before the first step.
 PICTURE_CACHE_BYTES = 2**30  # for each rank, shared out among its workers
 
 
@@ -83,6 +86,7 @@ class Trainer:
         self.evaluator = DatasetEvaluator(
             setup.data.splits["val"], self.spec.class_names, self.config.validation.scorer
         )
+        self.store = picture_store(self.config, setup.data)
         self.dtype: torch.dtype = getattr(torch, self.config.machine.precision)
 
         model, averaged = _models(setup)
@@ -91,7 +95,8 @@ class Trainer:
         self.ema = ModelEma(model, averaged, self.config.optimiser.average)
         self.optimiser = Optimiser(model, self.config.optimiser, self.dtype)
 
-        self.progress = Progress()
+        profile = Profile.of(self.images)
+        self.progress = Progress(round(profile.views(self.config.resize, self.config.augment.crop).sum()))
         self.score_threshold: float = UNMEASURED_THRESHOLD
         self.mask_ap: float | None = None
         if isinstance(saved := setup.origin, Checkpoint):
@@ -99,9 +104,7 @@ class Trainer:
             self.progress.validated_at = min(self.progress.validated_at, self.done)  # It may have been made longer.
             if saved.training:
                 self.optimiser.load(saved.training["optimizer"], saved.training["scaler"])
-        self.fit_to_device = preflight.fit_to_device(
-            self.engine, self.config, Profile.of(self.images), self.dtype, world
-        )
+        self.fit_to_device = preflight.fit_to_device(self.engine, self.config, profile, self.dtype, world)
 
         self._module: nn.Module = self.engine
         if world.size > 1:
@@ -116,7 +119,7 @@ class Trainer:
         progress, loop = self.progress, self.config.loop
         with self._running() as steps:
             self._validate_if_due()
-            while not is_over(progress, self.config, len(self.images)):
+            while not is_over(progress, self.config):
                 self._step(*self._next_passes(steps))
                 if progress.steps % loop.log_every_steps == 0:
                     self._log()
@@ -145,16 +148,25 @@ class Trainer:
 
     @property
     def done(self) -> float:
-        return share_done(self.progress, self.config, len(self.images))
+        return share_done(self.progress, self.config)
 
     @contextmanager
     def _running(self) -> Iterator[Iterator[Passes | SegtrainError]]:
         """Gives the batches of the steps to come. What ends the run by surprise saves it first."""
         config, world, fit = self.config, self.world, self.fit_to_device
-        cache = PICTURE_CACHE_BYTES // max(config.machine.workers, 1)
         stream = SampleStream(
-            self.images, config.resize, config.augment, config.seed, config.loop.repeat_threshold, cache
+            self.images,
+            config.resize,
+            config.augment,
+            config.seed,
+            repeat_threshold=config.loop.repeat_threshold,
+            cut_labels=self.spec.cut_labels,
+            cache_bytes=PICTURE_CACHE_BYTES // max(config.machine.workers, 1),
+            store=self.store,
         )
+        first = self.progress.images
+        last = min(first + SAMPLES_STORED_AHEAD, (config.length.max_steps or sys.maxsize) * config.loop.batch_size)
+        stream.fill_store(range(first + world.rank, last, world.size))
         batches = StepBatches(stream, config.loop.batch_size, world.rank, world.size, fit.passes, fit.pad_to)
         with ExitStack() as stack:
             stack.enter_context(self.stop.deferring())
@@ -359,13 +371,17 @@ class Trainer:
             self.progress.seconds += seconds
 
 
-def share_done(progress: Progress, config: RunConfig, train_images: int) -> float:
+def picture_store(config: RunConfig, data: DataSet) -> PictureStore | None:
+    return PictureStore.in_cache(config.machine.cache_gb, [data.options.root, data.options.val_root])
+
+
+def share_done(progress: Progress, config: RunConfig) -> float:
     """From 0 to 1, by whichever limit is nearest. Time is up when another step would not fit."""
     length, shares = config.length, [0.0]
     if length.max_steps:
         shares.append(progress.steps / length.max_steps)
     if length.epochs:
-        shares.append(progress.steps / math.ceil(length.epochs * train_images / config.loop.batch_size))
+        shares.append(progress.steps / math.ceil(length.epochs * progress.epoch_samples / config.loop.batch_size))
     if length.max_minutes and progress.steps:
         shares.append((progress.elapsed + progress.seconds / progress.steps) / (60 * length.max_minutes))
     return min(max(shares), 1)
@@ -379,8 +395,8 @@ def out_of_patience(progress: Progress, patience: int | None) -> bool:
     return since_the_best >= patience
 
 
-def is_over(progress: Progress, config: RunConfig, train_images: int) -> bool:
-    return share_done(progress, config, train_images) >= 1 or out_of_patience(progress, config.loop.patience)
+def is_over(progress: Progress, config: RunConfig) -> bool:
+    return share_done(progress, config) >= 1 or out_of_patience(progress, config.loop.patience)
 
 
 def _models(setup: Setup) -> tuple[MaskRCNN, MaskRCNN]:

@@ -7,14 +7,15 @@ from dataclasses import replace
 import numpy as np
 import onnxruntime
 import pytest
+import tifffile
 import torch
-from PIL import Image
-from scenes import NAMES, REPO, call, contents, curved_scenes, mask_ious, scenes
+from scenes import NAMES, REPO, call, contents, curved_scenes, mask_ious, resume, scenes, train_tiny, write_classes
 
 import segtrain
 from segtrain.checkpoint import Checkpoint
 from segtrain.commands.export import export
-from segtrain.pictures import decoding
+from segtrain.commands.predict import predict
+from segtrain.pictures.preprocess import Intensity, Preprocess, resample
 from segtrain.prediction.export import require_same
 from segtrain.structures import Resize
 
@@ -25,7 +26,10 @@ LOW, HIGH = 1000, 3550
 def deep(learned, tmp_path_factory):
     """The learned model, as if trained on 16-bit pictures of twice the size."""
     saved, path = Checkpoint.load(learned), tmp_path_factory.mktemp("deep") / "deep.pt"
-    replace(saved, spec=replace(saved.spec, resize=Resize(scale=0.5), intensity=(LOW, HIGH))).save(path)
+    replace(
+        saved,
+        spec=replace(saved.spec, preprocess=Preprocess(Resize(scale=0.5), intensity=Intensity(True, (LOW, HIGH)))),
+    ).save(path)
     yield path
     path.unlink()
 
@@ -56,24 +60,66 @@ def test_load_model_applies_the_scale_and_the_range(deep):
 @pytest.mark.parametrize("factor", [0.37, 1.6])
 def test_the_transform_resizes_as_training_does(pretrained, factor):
     transform, image = copy.deepcopy(pretrained[0].transform), scenes()[0].image
-    transform.rule, transform.image_mean, transform.image_std = Resize(scale=factor), [0] * 3, [1 / 255] * 3
+    transform.preprocess, transform.image_mean, transform.image_std = Preprocess(Resize(factor)), [0] * 3, [1 / 255] * 3
     resized, _ = transform.resize(torch.from_numpy(image).permute(2, 0, 1) / 255)
-    wanted = np.asarray(decoding.resample(Image.fromarray(image), transform.rule.size(image.shape[:2])))
+    wanted = resample(image, Resize(factor).size(image.shape[:2]))
     assert (resized.permute(1, 2, 0).round().numpy() == wanted).mean() > 0.99
+
+
+def by_the_docs(image):
+    """What the docs' loader finds in a raw picture [H, W, C], with model.pt in the current folder."""
+    blocks = re.findall(r"```python\n(.*?)```", (REPO / "docs/prediction.md").read_text(), re.S)
+    (code,) = (block for block in blocks if "model.pt" in block)
+    assert "segtrain" not in code
+    exec(code, names := {"image": torch.from_numpy(image.astype(np.float32)).permute(2, 0, 1)})
+    return names["found"]
 
 
 def test_the_docs_load_the_torchvision_export_without_segtrain(deep, tmp_path, monkeypatch):
     call(export, checkpoint=deep, run__dir=tmp_path)
-    (code,) = (
-        block
-        for block in re.findall(r"```python\n(.*?)```", (REPO / "docs/prediction.md").read_text(), re.S)
-        if "model.pt" in block
-    )
-    assert "segtrain" not in code
     monkeypatch.chdir(tmp_path)
-    exec(code, names := {"image": torch.from_numpy(raw(0).astype(np.float32)).permute(2, 0, 1)})
-    found = names["found"]
+    found = by_the_docs(raw(0))
     assert_as_predicted(found["boxes"], found["scores"], found["masks"], raw(0), deep)
+
+
+def five_channels(scene, gain):
+    """uint16 [H, W, 5]: the picture in the last three, and a camera's noise in all."""
+    values = np.random.default_rng(gain).normal(100, 2, (*scene.image.shape[:2], 5))
+    values[..., 2:] += gain * scene.image.astype(float)
+    return values.round().astype(np.uint16)
+
+
+def test_a_five_channel_model_trains_resumes_evaluates_predicts_and_exports(learned, tmp_path, monkeypatch):
+    for split, made in (("train", curved_scenes(seed=1, count=12)), ("val", curved_scenes())):
+        write_classes(tmp_path / "data" / split, made)
+        for n, scene in enumerate(made):
+            (file := tmp_path / f"data/{split}/images/{scene.name}.png").unlink()
+            planes = five_channels(scene, 2 + 7 * n).transpose(2, 0, 1)
+            tifffile.imwrite(file.with_suffix(".tif"), planes, imagej=True, metadata={"axes": "CYX"})
+    first = Checkpoint.load(learned)
+    same_view = "data.image_size", "data.scale", "augment.crop", "model.anchor_sizes", "model.test_proposals"
+    settings = {key: first.config[key] for key in same_view} | {"model.weights": learned, "train.lr": 1e-5}
+    run = train_tiny(tmp_path / "data", tmp_path / "run", **settings | {"train.max_steps": 1})
+    before = Checkpoint.load(run).model["backbone.body.conv1.weight"]
+    metrics = resume(run, train__max_steps=3).metrics
+    after = Checkpoint.load(run / "checkpoints/last.pt").model["backbone.body.conv1.weight"]
+    assert after.shape[1] == 5 and not torch.equal(before, after)
+    assert metrics["segm"]["AP50"] > 0.7  # What the first weights knew has moved to the channels that hold it.
+    assert segtrain.evaluate(run, settings={"run.dir": tmp_path / "scores", "device": "cpu"})["segm"] == metrics["segm"]
+    call(predict, checkpoint=run, input=tmp_path / "data/val/images", run__dir=tmp_path / "found", device="cpu")
+    assert len(list((tmp_path / "found/overlays").iterdir())) == 6
+
+    image = five_channels(curved_scenes()[3], 11)
+    with torch.no_grad():
+        (loaded,) = segtrain.load_model(run)([torch.from_numpy(image.astype(np.int32)).permute(2, 0, 1)])
+    monkeypatch.chdir(call(export, checkpoint=run, run__dir=tmp_path / "shipped").parent)
+    for found in (loaded, by_the_docs(image)):
+        assert_as_predicted(found["boxes"], found["scores"], found["masks"], image, run)
+    session = onnxruntime.InferenceSession(call(export, checkpoint=run, format="onnx", run__dir=tmp_path / "shipped"))
+    boxes, _, scores, masks = session.run(None, {"image": image.astype(np.float32).transpose(2, 0, 1)})
+    assert_as_predicted(boxes, scores, masks, image, run)
+    with pytest.raises(segtrain.SegtrainError, match=r"has 3 channels, and the model takes the channels \[0,1,2,3,4\]"):
+        segtrain.Predictor(run, "cpu")(image[..., :3])
 
 
 def test_onnx_takes_other_sizes_and_empty_images(deep, tmp_path):

@@ -39,7 +39,7 @@ def test_what_a_run_writes(learned):
     settings = flatten(yaml.safe_load((learned / "config.yaml").read_text(encoding="utf-8")))
     assert not [key for key, value in settings.items() if value == AUTO and key.startswith(("model.", "augment."))]
     last, best = (torch.load(learned / f"checkpoints/{name}.pt", weights_only=True) for name in ("last", "best"))
-    assert (last["step"], last["format_version"], last["class_names"], best["training"]) == (160, 1, NAMES, None)
+    assert (last["step"], last["format_version"], last["class_names"], best["training"]) == (160, 2, NAMES, None)
     assert best["mask_ap"] == max(point["mask_AP"] for point in last["progress"]["scores"])
     events = EventAccumulator(str(learned / "tensorboard")).Reload()
     wanted = {

@@ -206,10 +206,7 @@ def test_real_masks_are_pycocotools_own(root, file):
 @needs_shared
 def test_shared_cases():
     done = shell(SHARED / "cases/check.py")
-    failed = {line.partition(":")[0] for line in done.stdout.splitlines()[:-1] if not line.startswith(" ")}
-    assert "cases right" in done.stdout, done.stderr
-    about_pixels = ("channels-", "exposures-", "float-", "fourth-band-", "one-saturated-")  # See the README's limits.
-    assert not [case for case in failed if not case.startswith(about_pixels)], done.stdout
+    assert done.returncode == 0, done.stdout
 
 
 def test_coco_pictures_beside_their_file_and_in_a_folder(tmp_path):

@@ -250,7 +250,7 @@ def test_a_name_that_is_not_utf8_is_spelled_out(tmp_path):
     made[0].name = os.fsdecode(b"caf\xe9")
     data = opened(write(tmp_path, made))
     assert data.all.name(0).encode() == rb"images/caf\udce9.png"
-    assert data.all.picture(0).size == (96, 72)
+    assert data.all.picture(0).shape == (72, 96, 3)
 
 
 def test_noise_in_mask_values_does_not_become_a_class(tmp_path):

@@ -21,6 +21,7 @@ from segtrain.model.matching import choose
 from segtrain.model.nms import survivors
 from segtrain.model.parity import random_sample
 from segtrain.model.stock import StockEngine
+from segtrain.pictures.preprocess import Preprocess
 from segtrain.runtime.devices import autocast
 from segtrain.structures import Instances, Mask
 
@@ -74,7 +75,7 @@ def test_live_batch_norm_is_stocks_too(pretrained):
 def test_inference_is_stocks(pretrained, like_gpu, device):
     (model, spec), samples = pretrained, BATCHES["mixed sizes"]()
     stock = copy.deepcopy(model).to(device).eval()
-    stock.transform.rule = type(spec.resize)()
+    stock.transform.preprocess = Preprocess()
     stock.transform.postprocess = lambda found, *_: found
     with torch.no_grad(), parity.without_tf32():
         wanted = stock([torch.from_numpy(sample.image).permute(2, 0, 1).to(device) / 255 for sample in samples])

@@ -81,7 +81,7 @@ def test_a_plain_state_dict_goes_both_ways(learned, tmp_path, pretrained):
         ),
         (lambda path: path.write_bytes(pickle.dumps(time.time, 2)), "more than tensors"),
         (lambda path: torch.save({"a": torch.zeros(1)}, path), "not a segtrain checkpoint"),
-        (lambda path: torch.save({"format_version": 2}, path), "Upgrade segtrain"),
+        (lambda path: torch.save({"format_version": 3}, path), "Upgrade segtrain"),
     ],
 )
 def test_bad_checkpoints_get_a_clear_message(tmp_path, make, complaint):

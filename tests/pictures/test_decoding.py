@@ -42,7 +42,9 @@ def test_orientation_is_pillows(tmp_path, orientation, ending):
     exif[274] = orientation
     save(tmp_path / f"a.{ending}", scenes()[0].image, exif=exif)
     with open(tmp_path / f"a.{ending}", "rb") as file:
-        assert np.array_equal(decoding.read(tmp_path / f"a.{ending}", None), ImageOps.exif_transpose(Image.open(file)))
+        assert np.array_equal(
+            decoding.decode(tmp_path / f"a.{ending}").values, ImageOps.exif_transpose(Image.open(file))
+        )
 
 
 @pytest.mark.parametrize("masks_upright", [True, False])
@@ -59,8 +61,9 @@ def test_masks_follow_exif_whichever_way_they_were_drawn(tmp_path, masks_upright
     ("shape", "options", "complaint"),
     [
         ((5, 72, 96), {"photometric": "minisblack"}, "several pages"),
-        ((72, 96, 5), {"photometric": "minisblack", "planarconfig": "contig"}, "channels"),
-        ((72, 96, 4), {"photometric": "rgb", "extrasamples": ["unspecified"]}, "channels"),
+        ((2, 5, 72, 96), {"imagej": True, "metadata": {"axes": "ZCYX"}}, "a z stack"),
+        ((3, 72, 96), {"ome": True, "metadata": {"axes": "TYX"}}, "a time series"),
+        ((17, 72, 96), {"imagej": True, "metadata": {"axes": "CYX"}}, "17 channels"),
     ],
 )
 def test_stacks_are_refused(tmp_path, shape, options, complaint):

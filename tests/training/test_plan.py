@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import yaml
@@ -17,7 +19,21 @@ def profile(image=(512, 512), side=20, objects=30, images=100, tall=1.0, seed=0)
     random = np.random.default_rng(seed)
     sides = side * random.lognormal(0, 0.3, (images * objects, 1)) * [tall**0.5, tall**-0.5]
     sizes = np.minimum(np.ceil(sides), image).astype(int)
-    return Profile(["a"], np.tile(image, (images, 1)), sizes, np.ones(len(sizes), int), np.arange(len(sizes)) % images)
+    labels, owners = np.ones(len(sizes), int), np.arange(len(sizes)) % images
+    return Profile(["a"], np.tile(image, (images, 1)), sizes, labels, owners, sizes.min(1) / 2)
+
+
+def with_class(data, name, size, thickness):
+    """With one object of a new class in each image."""
+    count = len(data.image_sizes)
+    return Profile(
+        [*data.class_names, name],
+        data.image_sizes,
+        np.vstack((data.object_sizes, np.tile(size, (count, 1)))),
+        np.append(data.labels, [len(data.class_names) + 1] * count),
+        np.append(data.owners, np.arange(count)),
+        np.append(data.thickness, [thickness] * count),
+    )
 
 
 def planned(data, hardware=CPU, **settings):
@@ -33,6 +49,24 @@ def test_small_objects_get_crops_and_small_anchors_and_large_ones_whole_images()
     assert small["model.max_detections"] >= 300
     assert (large["augment.crop"], large["data.scale"], large["model.max_detections"]) == (None, None, 100)
     assert 192 <= large["data.image_size"] <= 512
+
+
+def test_a_long_thin_class_is_cut_by_crops_and_not_erased():
+    data = with_class(profile((3000, 4000), 40, 5), "crack", (900, 3000), 4)
+    made = plan(configure({"train.max_minutes": 5}), data, data, CPU, trained_heads=False)
+    config = made.config
+    assert 4 * config.resize.factor((3000, 4000)) >= 3
+    assert (config.cut_labels, config.validation.tile_size, made.warnings) == ((2,), config.augment.crop, [])
+    assert config.augment.crop <= 256 and config.model.anchor_sizes[-1] <= 512
+    assert plan(configure(config.as_settings()), data, data, CPU, trained_heads=False).config == config
+
+
+def test_a_class_that_a_short_run_cannot_afford_is_named_with_what_it_takes():
+    data = with_class(profile((3000, 4000), 2000, 2), "rivet", (30, 30), 12)
+    (warning,) = plan(configure({"train.max_minutes": 5}), data, data, CPU, trained_heads=False).warnings
+    side, minutes = re.search(r"of rivet .*data\.image_size=(\d+), and train\.max_minutes=(\d+)", warning).groups()
+    assert int(minutes) > 5
+    assert not plan(configure({"data.image_size": int(side)}), data, data, CPU, trained_heads=False).warnings
 
 
 def test_anchors_follow_the_objects_shape():
@@ -96,6 +130,7 @@ def test_rare_classes_are_repeated():
         np.ones((101, 2), int),
         np.array([1] * 100 + [2]),
         np.arange(101) % 100,
+        np.ones(101),
     )
     assert repeat_factors(data, 0.09).tolist() == pytest.approx([3] + [1] * 99)
 

@@ -3,7 +3,7 @@
 A grey level or id is its own code, whatever the file's mode. A colour's code is COLOUR + 0xRRGGBB.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -41,23 +41,42 @@ class Coded(NamedTuple):
 
 def read_codes(path: str | Path) -> Coded:
     is_array = str(path).lower().endswith(".npy")
-    values, _, palette, lossy = decoding.Decoded(_array(path)) if is_array else decoding.decode(path, keep_palette=True)
+    decoded = decoding.Decoded(np.atleast_3d(_array(path))) if is_array else decoding.decode(path, keep_palette=True)
+    values, palette, lossy = decoded.values, decoded.palette, decoded.lossy
+    if values.shape[2] - decoded.alpha not in (1, 3):
+        raise BadFile(
+            path, f"has {values.shape[2]} channels. Save a mask as one channel of ids or classes, or as colours."
+        )
     if values.dtype.kind == "f":
         if not np.isfinite(values).all() or ((values % 1).any() and not 0 <= values.min() <= values.max() <= 1):
             raise BadFile(path, "holds fractions that are neither ids nor shares from 0 to 1. Save it as integers.")
         values = np.rint(values * 255 if (values % 1).any() else values).astype(np.int64)
-    if values.ndim == 3:
-        values = _flattened(values, path)
+    values = _flattened(values, path)
     return Coded(np.ascontiguousarray(values), None if palette is None else colour_codes(palette), lossy)
 
 
 def colour_codes(rgb: np.ndarray) -> np.ndarray:
-    """[..., 3] to [...]."""
+    """[n, ..., 3] to [n, ...]."""
     red, green, blue = np.moveaxis(rgb, -1, 0)
-    grey = (red == green) & (green == blue)
-    if grey.all():
+    if np.array_equal(red, green) and np.array_equal(green, blue):
         return red
-    return np.where(grey, red, (red.astype(np.int64) << 16 | green.astype(np.int64) << 8 | blue) + COLOUR)
+    return in_bands(_colour_codes, rgb)
+
+
+def in_bands(change: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:
+    """A change to each pixel, made some rows at a time, so that a large mask needs no large temporaries."""
+    if values.size <= decoding.PIXELS_AT_ONCE:
+        return change(values)
+    rows, first = max(decoding.PIXELS_AT_ONCE // values[0].size, 1), change(values[:1])
+    result = np.empty((len(values), *first.shape[1:]), first.dtype)
+    for top in range(0, len(values), rows):
+        result[top : top + rows] = change(values[top : top + rows])
+    return result
+
+
+def _colour_codes(rgb: np.ndarray) -> np.ndarray:
+    red, green, blue = np.moveaxis(rgb, -1, 0).astype(np.int64)
+    return np.where((red == green) & (green == blue), red, (red << 16 | green << 8 | blue) + COLOUR)
 
 
 def rgb_of(codes: np.ndarray) -> np.ndarray:
@@ -69,8 +88,7 @@ def rgb_of(codes: np.ndarray) -> np.ndarray:
 def brightness(codes: np.ndarray) -> np.ndarray:
     if codes.max(initial=0) < COLOUR:
         return codes
-    strongest = np.maximum(np.maximum(codes >> 16 & 255, codes >> 8 & 255), codes & 255)
-    return np.where(codes >= COLOUR, strongest, codes)
+    return in_bands(lambda band: rgb_of(band).max(-1), codes)
 
 
 def contrast(codes: np.ndarray, background: int) -> np.ndarray:

@@ -41,6 +41,7 @@ class Survey:
     masks: list[Tally]
     by_colour: bool  # palette masks are read by colour, not by index
     smoothed: bool  # the masks were sharpened before they were counted
+    workers: int  # that memory allows
     pixels: Counter[int] = field(default_factory=Counter)
     border: Counter[int] = field(default_factory=Counter)
 
@@ -59,10 +60,12 @@ class Survey:
         return {index: colour for table in tables for index, colour in table if index < COLOUR}
 
 
-def survey(paths: list[str], smoothed: bool) -> Survey:
+def survey(paths: list[str], smoothed: bool, workers: int) -> Survey:
     """Count the values of every mask. Unreadable ones are passed over: the scan reports them."""
-    masks = [tally for tally in in_parallel(partial(_tally, smoothed=smoothed), paths, "Reading masks") if tally]
-    found = Survey(masks, _palettes_mean_colours(masks), smoothed)
+    masks = [
+        tally for tally in in_parallel(partial(_tally, smoothed=smoothed), paths, "Reading masks", workers) if tally
+    ]
+    found = Survey(masks, _palettes_mean_colours(masks), smoothed, workers)
     for i, mask in enumerate(masks):
         if found.by_colour and mask.colours is not None:
             order = mask.colours.argsort()
@@ -79,7 +82,7 @@ def share_in_pieces(found: Survey, background: int, void: int | None) -> float:
     varied = [mask for mask in found.masks if len(mask.codes) > 2] or found.masks
     job = partial(_pieces, by_colour=found.by_colour, leave_out=(background, void), smoothed=found.smoothed)
     paths = [mask.path for mask in spread(varied, SHAPES_STUDIED)]
-    pieces = [count for counts in in_parallel(job, paths, "Studying masks") for count in counts]
+    pieces = [count for counts in in_parallel(job, paths, "Studying masks", found.workers) for count in counts]
     return sum(count > 1 for count in pieces) / max(len(pieces), 1)
 
 
@@ -94,7 +97,7 @@ def study_edges(found: Survey, background: int, void: int | None) -> list[smooth
     half = EDGES_STUDIED // 2
     paths = [mask.path for mask in (*suspects[:half], *spread(suspects[half:], half))]
     job = partial(smoothing.study, by_colour=found.by_colour, background=background, void=void)
-    return list(in_parallel(job, paths, "Studying edges"))
+    return list(in_parallel(job, paths, "Studying edges", found.workers))
 
 
 def _tally(path: str, smoothed: bool) -> Tally | None:
@@ -141,6 +144,7 @@ def _pieces(path: str, by_colour: bool, leave_out: tuple[int | None, ...], smoot
     grid = (coded.by_colour() if by_colour else coded).codes
     counts = []
     for _, region in islice(codes.by_value(smoothing.sharpened(grid) if smoothed else grid, leave_out), VALUES_STUDIED):
-        sizes = np.bincount(ndimage.label(region.pixels, codes.EIGHT_WAYS)[0].ravel())[1:]
+        numbers, sizes = codes.totals(*codes.runs(ndimage.label(region.pixels, codes.EIGHT_WAYS)[0]))
+        sizes = sizes[numbers > 0]
         counts.append(int((sizes >= LEAST_PIECE * sizes.max()).sum()))
     return counts

@@ -81,6 +81,6 @@ class Reading:
         if self.cut is None:
             inside = values != self.background
             return inside if self.void is None else inside & (values != self.void)
-        level = codes.contrast(values, self.background)
-        is_zero_and_one = not lossy and level.max() == 1  # a clean mask among soft ones
-        return level > (0 if is_zero_and_one else self.cut)
+        is_zero_and_one = not lossy and self.background <= 1 and values.max() == 1  # a clean mask among soft ones
+        cut = 0 if is_zero_and_one else self.cut
+        return codes.in_bands(lambda band: codes.contrast(band, self.background) > cut, values)
