@@ -22,7 +22,7 @@ from segtrain.config.options import Options, configure, defaults, flatten
 from segtrain.config.scopes import require_in_scope
 from segtrain.errors import SegtrainError, Stopped
 from segtrain.runtime.console import showing_log
-from segtrain.runtime.files import bundled
+from segtrain.runtime.files import bundled, own_version
 from segtrain.runtime.stopping import Invocation, StopRequest
 
 # Each command chooses its own folder, once, so Hydra writes and logs nothing.
@@ -55,7 +55,7 @@ def run(command: str) -> None:
         print(usage.help_for(command))
         return
     if "--version" in sys.argv:
-        print(usage.version())
+        print(f"segtrain {own_version()}")
         return
     stop = process.listen_for_signals()
     process.quieten_libraries()

@@ -1,7 +1,6 @@
 """What `--help` and `--version` print."""
 
 import re
-from importlib import metadata
 from typing import NamedTuple
 
 from segtrain.config.scopes import SCOPES
@@ -56,14 +55,6 @@ def help_for(name: str) -> str:
         f"{_settings(SCOPES[name])}\n\n{presets}"
         "Hydra's flags work too: --cfg job, --config-dir DIR and --multirun. --hydra-help lists them."
     )
-
-
-def version() -> str:
-    project = bundled("conf").parent / "pyproject.toml"
-    if not project.exists():
-        return f"segtrain {metadata.version('segtrain')}"
-    # A checkout may not be installed, or may have moved on since.
-    return "segtrain " + re.findall(r'^version = "(.*)"', project.read_text(encoding="utf-8"), re.M)[0]
 
 
 def _settings(keys: frozenset[str]) -> str:

@@ -19,6 +19,7 @@ from segtrain.prediction.detector import Detector, preprocess_for, threshold_for
 from segtrain.runtime import devices
 from segtrain.runtime.console import log
 from segtrain.runtime.outputs import Outputs, output_folder
+from segtrain.training.run_folder import RESULTS
 
 
 def evaluate(options: Options) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def _score_file(options: Options, predictions: str) -> tuple[Outputs, results.Su
     truth = coco_files.read_truth(annotations)
     entries = coco_files.read_results(predictions, truth, annotations)
     folder = output_folder(options.run.dir, "evaluate", [options.data.root])
-    outputs = Outputs(folder, "evaluate", results.FILES, [predictions, annotations])
+    outputs = Outputs(folder, "evaluate", RESULTS, [predictions, annotations])
 
     limit, threshold = options.model.max_detections, options.predict.score_threshold
     limit = limit_for(truth) if limit == AUTO else limit
@@ -70,7 +71,7 @@ def _score_model(options: Options) -> tuple[Outputs, results.Summary]:
         log.warning(line)
     images, which = _chosen_images(data, saved, is_own)
     folder = output_folder(options.run.dir, "evaluate", [data.options.root, data.options.val_root])
-    outputs = Outputs(folder, "evaluate", results.FILES, [checkpoint_file(options.checkpoint), *data.named_files()])
+    outputs = Outputs(folder, "evaluate", RESULTS, [checkpoint_file(options.checkpoint), *data.named_files()])
 
     evaluator = DatasetEvaluator(images, saved.spec.class_names, options.evaluate.scorer)
     is_the_runs_split = np.isin(images.digests, saved.data.val).all()  # Then the run's limit gives the run's figures.

@@ -13,8 +13,8 @@ from segtrain.evaluation.matches import Matches
 from segtrain.evaluation.mistakes import Mistakes, sort_mistakes
 from segtrain.report.scores_page import scores_page
 from segtrain.runtime.console import figure, log, table
+from segtrain.training.run_folder import RESULTS
 
-FILES = "predictions.json", "ground_truth.json", "report.html", "metrics.json"  # A run that has the last is finished.
 COLUMNS = "AP", "AP50", "AP75", "APs", "APm", "APl"
 MOST_CLASSES_SHOWN = 20
 
@@ -48,7 +48,7 @@ def summarised(found: Evaluation, about: str, progress: Progress | None) -> Summ
         scores_page(metrics, found.scored, mistakes, found.images, progress),
         json.dumps(metrics, indent=2, allow_nan=False) + "\n",
     ]
-    return Summary(metrics, mistakes, dict(zip(FILES, texts)))
+    return Summary(metrics, mistakes, dict(zip(RESULTS, texts)))
 
 
 def announce(summary: Summary, folder: Path) -> None:

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +19,14 @@ def bundled(name: str) -> Path:
     """A folder that ships with segtrain: inside the package when installed, beside it in a checkout."""
     package = Path(__file__).resolve().parents[1]
     return package / name if (package / name).is_dir() else package.parent / name
+
+
+def own_version() -> str:
+    project = bundled("conf").parent / "pyproject.toml"
+    if not project.exists():
+        return metadata.version("segtrain")
+    # A checkout may not be installed, or may have moved on since.
+    return re.findall(r'^version = "(.*)"', read_text(project), re.M)[0]
 
 
 def cache_folder() -> Path:

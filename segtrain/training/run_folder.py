@@ -22,12 +22,13 @@ from segtrain.data.scan import located
 from segtrain.errors import BadFile, SegtrainError
 from segtrain.model.weights import PUBLISHED
 from segtrain.runtime.console import log, some
-from segtrain.runtime.files import read_json, read_yaml, write_json, write_text
+from segtrain.runtime.files import own_version, read_json, read_yaml, write_json, write_text
 from segtrain.runtime.outputs import RUN_RECORD
 from segtrain.runtime.stopping import Invocation
 
-_PACKAGES = "segtrain", "torch", "torchvision", "numpy", "pillow", "pycocotools", "hotcoco", "hydra-core"
-_OWN_FILES = "split.json", RUN_RECORD, "metrics.json", "predictions.json", "ground_truth.json", "report.html"
+RESULTS = "predictions.json", "ground_truth.json", "report.html", "metrics.json"  # A run that has the last is finished.
+_PACKAGES = "torch", "torchvision", "numpy", "pillow", "pycocotools", "hotcoco", "hydra-core"
+_OWN_FILES = "split.json", RUN_RECORD, *RESULTS
 
 # What a resumed run may change. These do not alter what is learned, or the data's fingerprint vouches for them.
 _READING_KEYS = {key for key in TYPES if key.startswith("data.")}
@@ -134,6 +135,12 @@ class RunFolder:
             return metrics if metrics["train"]["steps"] == step else None
         return None
 
+    def save_best(self, checkpoint: Checkpoint) -> None:
+        """The results of a run that is trained on describe the model that this replaces, and go with it."""
+        checkpoint.save(self.best)
+        for name in reversed(RESULTS):
+            (self.path / name).unlink(missing_ok=True)
+
     def write_records(
         self, settings: dict[str, Any], data: DataSet, invocation: Invocation, device: str, ranks: int
     ) -> None:
@@ -146,7 +153,11 @@ class RunFolder:
             "command": invocation.line,
             "device": device,
             "processes": ranks,
-            "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
+            "versions": {
+                "python": platform.python_version(),
+                "segtrain": own_version(),
+                **{name: _version(name) for name in _PACKAGES},
+            },
         }
         record = {"data_fingerprint": data.all.catalog.fingerprint(), "starts": [*starts, start]}
         write_json(self.path / RUN_RECORD, record, indent=2)

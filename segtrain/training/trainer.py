@@ -305,7 +305,7 @@ class Trainer:
                 self._tick(training=False)
                 self._save()
             self.best = Best(found.mask_ap, progress.steps, found)
-            self._write(lambda: self._checkpoint(None).save(self.folder.best))
+            self._write(lambda: self.folder.save_best(self._checkpoint(None)))
         self._tick(training=False)
         progress.validating += progress.elapsed - began
 

@@ -78,6 +78,19 @@ def test_a_stopped_run_resumes_to_the_same_bits(labelled, tmp_path, monkeypatch,
     assert [point["step"] for point in last(run).progress.scores] == [7, 8, 16]
 
 
+def test_old_results_never_lie_beside_a_newer_best_model(labelled, tmp_path, monkeypatch):
+    def interrupt(*_):
+        if Checkpoint.load(tmp_path / "checkpoints/best.pt").step > 4:
+            raise KeyboardInterrupt
+
+    train_tiny(labelled, tmp_path)
+    assert (tmp_path / "metrics.json").exists()
+    at_forward(monkeypatch, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        resume(tmp_path, train__max_steps=12, train__validations=6, train__val_time_share=1)
+    assert not [path for name in ("metrics.json", "report.html") for path in tmp_path.glob(name)]
+
+
 def test_an_interrupt_from_python_saves_and_says_how_to_go_on(labelled, tmp_path, monkeypatch, caplog):
     def interrupt(n, *_):
         if n == 3:
