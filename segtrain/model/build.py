@@ -8,6 +8,7 @@ from torchvision.models import detection
 from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import FrozenBatchNorm2d
+from torchvision.ops.poolers import LevelMapper
 
 from segtrain.model.engine import Engine
 from segtrain.model.fast import FastEngine
@@ -16,6 +17,7 @@ from segtrain.model.stock import StockEngine
 from segtrain.model.transform import TrainedTransform
 from segtrain.pictures.preprocess import RGB
 
+_POOLED_LEVELS = 2, 3, 4, 5  # of the feature pyramid
 _STAGES_FROM_TOP = (("layer4",), ("layer3",), ("layer2",), ("layer1",), ("conv1", "bn1"))
 
 
@@ -43,6 +45,10 @@ def engine_for(name: str, model: MaskRCNN, spec: ModelSpec, device: torch.device
 def _fitted(model: MaskRCNN, spec: ModelSpec) -> MaskRCNN:
     model.rpn.anchor_generator = AnchorGenerator(**spec.stock_anchors())
     model.transform = TrainedTransform(spec.preprocess)
+    # Stock guesses these from its first picture, and is wrong ever after if that is under 68 pixels high.
+    for pool in (model.roi_heads.box_roi_pool, model.roi_heads.mask_roi_pool):
+        pool.scales = [2.0**-level for level in _POOLED_LEVELS]
+        pool.map_levels = LevelMapper(_POOLED_LEVELS[0], _POOLED_LEVELS[-1])
     body = model.backbone.body
     trained = {name for stage in _STAGES_FROM_TOP[: spec.trainable_layers] for name in stage}
     for name, stage in body.items():

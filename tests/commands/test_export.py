@@ -57,6 +57,14 @@ def test_load_model_applies_the_scale_and_the_range(deep):
             assert_as_predicted(found["boxes"], found["scores"], found["masks"], raw(0), deep)
 
 
+def test_load_model_takes_a_picture_that_padding_enlarges_much(learned):
+    image = curved_scenes()[3].image
+    assert len(image) == 67  # Padded to 96, it makes stock torchvision pool from the wrong places.
+    with torch.no_grad():
+        (found,) = segtrain.load_model(learned)([torch.from_numpy(image).permute(2, 0, 1) / 255])
+    assert_as_predicted(found["boxes"], found["scores"], found["masks"], image, learned)
+
+
 @pytest.mark.parametrize("factor", [0.37, 1.6])
 def test_the_transform_resizes_as_training_does(pretrained, factor):
     transform, image = copy.deepcopy(pretrained[0].transform), scenes()[0].image
