@@ -40,6 +40,8 @@ def evaluate(
 
 
 def _options(command: str, named: Mapping[str, Any], settings: Mapping[str, Any]) -> Options:
+    if not isinstance(settings, Mapping):
+        raise SegtrainError('settings takes a dict, such as {"model.weights": "imagenet"}.')
     if twice := sorted(named.keys() & settings.keys()):
         raise SegtrainError(f"{twice[0]} is given both as an argument and in settings. Give it once.")
     options = configure({**named, **settings})

@@ -45,7 +45,7 @@ def check(options: Options) -> dict[str, Any]:
     try:
         made = plan(options, *preflight.profiles(data), hardware, trained_heads)
     except SegtrainError as error:  # The data may be meant for evaluation only.
-        warnings.append(str(error))
+        warnings += [str(error)] if len(data.all) else []  # With no picture left, the faults say why.
     else:
         rows, augmented = made.rows(), _augmented(data, made.config)
         warnings += made.warnings + preflight.thin_object_warnings(data.splits["train"], made.config)

@@ -244,7 +244,8 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 def require_known(key: str) -> None:
     if key not in TYPES:
-        near = difflib.get_close_matches(key, TYPES, 1) or [known for known in TYPES if known.endswith(f".{key}")]
+        elsewhere = [known for known in TYPES if known.endswith("." + key.rpartition(".")[2])]
+        near = elsewhere if len(elsewhere) == 1 else difflib.get_close_matches(key, TYPES, 1) or elsewhere
         hint = f"Did you mean {near[0]}?" if near else "--help lists the settings."
         raise SegtrainError(f"There is no setting called {key}. {hint}")
 

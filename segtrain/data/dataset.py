@@ -155,9 +155,10 @@ class DataSet:
                 groups = len(np.unique(self.groups.numbers))
                 in_groups = f", in {groups} groups of related pictures" if groups < len(self.all) else ""
                 images += f" (validation split off with data.split_seed={self.options.split_seed}{in_groups})"
+        classes = some(findings.class_names, 12) or "none"
         lines = [
             f"Data: {printable(str(self.options.root))}, read as {findings.layout}.",
-            f"Images: {images}. Objects: {len(self.all.objects()[0])}. Classes: {some(findings.class_names, 12)}.",
+            f"Images: {images}. Objects: {len(self.all.objects()[0])}. Classes: {classes}.",
         ]
         if findings.reading:
             lines.append(findings.reading)

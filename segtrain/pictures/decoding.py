@@ -38,8 +38,12 @@ _EXIF_TURNS = {
 }
 _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels, or {MAX_VALUES / 1e9:g} GB of values. Cut it into pieces."
 _A_STACK = "holds {}. Save the one to use, or each, as a file of its own."
-_STACK_AXES = {"Z": "a z stack", "T": "a time series"}
-_UNNAMED_PAGES = "several pages or frames that are not marked as channels (as ImageJ and OME-TIFF mark them)"
+_STACK_AXES = {"Z": _A_STACK.format("a z stack"), "T": _A_STACK.format("a time series")}
+_UNNAMED_PAGES = (
+    _A_STACK.format("several pages or frames that are not marked as channels")
+    + " If they are channels, save them as an ImageJ hyperstack or an OME-TIFF; in Python, with"
+    " tifffile.imwrite(path, channels_first, imagej=True, metadata={'axes': 'CYX'})."
+)
 
 
 class Decoded(NamedTuple):
@@ -213,10 +217,10 @@ def _decode_tiff(path: str | Path) -> Decoded | None:
         series, page = tiff.series[0], tiff.pages.first
         lengths = {axis: length for axis, length in zip(series.axes, series.shape) if length > 1 and axis not in "YX"}
         for axis in lengths.keys() - set("CS"):
-            raise BadFile(path, _A_STACK.format(_STACK_AXES.get(axis, _UNNAMED_PAGES)))
+            raise BadFile(path, _STACK_AXES.get(axis, _UNNAMED_PAGES))
         others = [other for other in tiff.series[1:] if other.shape == series.shape and not other.keyframe.is_reduced]
         if others or (len(tiff.series) > 1 and not tiff.series[1].keyframe.is_reduced and series.kind == "generic"):
-            raise BadFile(path, _A_STACK.format(_UNNAMED_PAGES))
+            raise BadFile(path, _UNNAMED_PAGES)
         channels = math.prod(lengths.values())
         if channels > MOST_CHANNELS:
             raise BadFile(path, f"has {channels} channels, and {MOST_CHANNELS} is the limit. Save the ones to use.")

@@ -32,6 +32,10 @@ NO_DATA = -9999, -32767, -32768  # what mapping tools put in empty pixels, besid
 LARGEST_VALUE = 1e30
 UNIT_SLACK = 0.25  # how far resampling may take floats past 0 and 1
 VALUES_AT_ONCE = 2**22
+_OTHER_KIND = (
+    "has {} channel(s), and the model takes {}. Give it pictures like those that it trains on, or say with "
+    "data.channels where these pictures hold the model's channels."
+)
 Window = tuple[float, float, float, float]
 
 
@@ -114,13 +118,17 @@ class Intensity:
 class Preprocess:
     resize: Resize = Resize()  # noqa: RUF009 (it is immutable)
     channels: tuple[int, ...] | None = None  # of the file, in order; None takes grey or RGB, without alpha
-    all_channels: bool = False  # so that a file with more is not the same kind of picture
+    file_depths: tuple[int, ...] = ()  # how many channels the training files had, if known; others are of another kind
     intensity: Intensity = Intensity()
 
     @property
     def depth(self) -> int:
         """The channels that the network takes."""
         return max(len(self.channels or ()), RGB)
+
+    @property
+    def all_channels(self) -> bool:
+        return self.file_depths == (len(self.channels or ()),)
 
     def read(self, path: str | Path) -> np.ndarray:
         """A file's picture at its own size: uint8 [H, W, depth]."""
@@ -129,32 +137,36 @@ class Preprocess:
     def prepare(self, picture: Decoded, path: str | Path | None = None) -> np.ndarray:
         """uint8 [H, W, depth]. Without a `path`, the picture is the caller's own array."""
         try:
-            values = self.intensity.to_eight_bits(self.chosen(picture, path or "This picture"), in_memory=path is None)
+            values = self.intensity.to_eight_bits(self.chosen(picture, path), in_memory=path is None)
             return filled_to_rgb(values)
         except MemoryError:
             raise OutOfMemory(path or "a picture") from None
 
-    def chosen(self, picture: Decoded, source: object) -> np.ndarray:
-        """[H, W, C], the channels in use. A picture that holds just those is taken as it is."""
-        values, wanted = picture.values, self.channels
+    def chosen(self, picture: Decoded, path: str | Path | None) -> np.ndarray:
+        """[H, W, C], the channels in use. The caller's own array may hold just those, as `prepare` gives them."""
+        values, wanted, source = picture.values, self.channels, path or "This picture"
         count, colours = values.shape[2], values.shape[2] - picture.alpha
-        if wanted is None and picture.is_all_in_alpha():
-            raise BadFile(
-                source, "shows its content only in its alpha channel, which this model does not use. Flatten it."
-            )
         if wanted is None:
+            if picture.is_all_in_alpha():
+                raise BadFile(
+                    source, "shows its content only in its alpha channel, which this model does not use. Flatten it."
+                )
             if colours in (1, RGB):
                 return values[..., :colours]
-        elif count == len(wanted) if self.all_channels else count > max(wanted):
-            return values if wanted == tuple(range(count)) else values[..., list(wanted)]
-        elif colours in (len(wanted), self.depth) or (colours == 1 and len(wanted) == RGB and not self.all_channels):
-            return values[..., :colours]
-        takes = "grey or RGB" if wanted is None else f"the channels {list(wanted)}".replace(", ", ",")
-        raise BadFile(
-            source,
-            f"has {count} channel{'s' if count > 1 else ''}, and the model takes {takes}. Give it pictures like those "
-            "that it trains on, or choose with data.channels.",
-        )
+            raise BadFile(source, _OTHER_KIND.format(count, "grey or RGB"))
+
+        are_the_first = wanted == tuple(range(len(wanted)))
+        is_like_training = count > max(wanted) and (not self.file_depths or {count, colours} & set(self.file_depths))
+        is_filled = not path and len(wanted) == 2 and count == RGB and not values[..., 2].any()
+        if is_like_training and not is_filled:
+            return values[..., : len(wanted)] if are_the_first else values[..., list(wanted)]
+        if is_filled or (count == len(wanted) and (are_the_first or not path)):
+            return values[..., : len(wanted)]
+        is_grey = colours == 1 or (colours == RGB and (values[..., :1] == values[..., 1:RGB]).all())
+        if is_grey and (len(wanted) == 1 or wanted == tuple(range(RGB))):
+            return values[..., :1]
+        among = f" of pictures that have {' or '.join(map(str, self.file_depths))}" if self.file_depths else ""
+        raise BadFile(source, _OTHER_KIND.format(count, f"the channels [{','.join(map(str, wanted))}]{among}"))
 
     def overridden(self, channels: list[int] | None, intensity: list[float] | None) -> "Preprocess":
         """For pictures that hold the model's channels in other places, or are calibrated in another way."""
@@ -162,9 +174,9 @@ class Preprocess:
         if channels:
             if max(len(channels), RGB) != self.depth:
                 raise SegtrainError(
-                    f"data.channels names {len(channels)}, and the model takes {self.depth}. Correct it."
+                    f"data.channels lists {len(channels)} channel(s), and the model takes {self.depth}. Correct it."
                 )
-            changed = replace(changed, channels=tuple(channels), all_channels=False)
+            changed = replace(changed, channels=tuple(channels), file_depths=())
         if intensity:
             changed = replace(changed, intensity=replace(self.intensity, fixed=(intensity[0], intensity[1])))
         return changed
@@ -182,7 +194,7 @@ class Preprocess:
         return cls(
             resize=Resize(**values["resize"]),
             channels=tuple(channels) if channels else None,
-            all_channels=values["all_channels"],
+            file_depths=tuple(values["file_depths"]),
             intensity=Intensity(**intensity | {"fixed": tuple(intensity["fixed"]) if intensity["fixed"] else None}),
         )
 

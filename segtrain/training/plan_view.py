@@ -41,7 +41,7 @@ class Choices:
         """The planned value, unless the user has given one."""
         if asked == AUTO:
             self.reasons[key] = reason
-            return planned
+            return planned.item() if isinstance(planned, np.generic) else planned  # NumPy's numbers cannot be saved.
         self.reasons.setdefault(key, "as given")
         return asked  # type: ignore[return-value]
 

@@ -126,7 +126,9 @@ def test_a_five_channel_model_trains_resumes_evaluates_predicts_and_exports(lear
     session = onnxruntime.InferenceSession(call(export, checkpoint=run, format="onnx", run__dir=tmp_path / "shipped"))
     boxes, _, scores, masks = session.run(None, {"image": image.astype(np.float32).transpose(2, 0, 1)})
     assert_as_predicted(boxes, scores, masks, image, run)
-    with pytest.raises(segtrain.SegtrainError, match=r"has 3 channels, and the model takes the channels \[0,1,2,3,4\]"):
+    with pytest.raises(
+        segtrain.SegtrainError, match=r"has 3 channel\(s\), and the model takes the channels \[0,1,2,3,4\]"
+    ):
         segtrain.Predictor(run, "cpu")(image[..., :3])
 
 

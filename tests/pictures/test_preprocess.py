@@ -60,6 +60,43 @@ def test_channels_are_chosen_and_a_picture_with_others_is_a_fault(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("count", "channels"), [(5, [2, 0]), (5, [2, 0, 1]), (5, [3, 1]), (5, [1]), (5, [4, 0, 1, 2]), (3, [2, 0])]
+)
+def test_chosen_channels_are_not_chosen_twice(tmp_path, count, channels):
+    planes = with_channels(tmp_path, count)
+    dataset = load_dataset(tmp_path, channels=channels)
+    preprocess, wanted = dataset.images.preprocess, dataset.images.picture(0)
+    for given in (planes, planes[channels], dataset[0][0]):
+        assert np.array_equal(preprocess.prepare(decoding.from_memory(given)), wanted)
+
+
+@pytest.mark.parametrize("channels", [[3, 1], [2, 0], [1], [0, 1, 4]])
+def test_a_file_of_another_kind_is_refused_unless_its_channels_are_named(tmp_path, channels):
+    planes = with_channels(tmp_path / "data", 5)
+    preprocess = load_dataset(tmp_path / "data", channels=channels).images.preprocess
+    STORED["hyperstack"](tmp_path / "three.tif", planes[:3])
+    with pytest.raises(SegtrainError, match=r"three\.tif: has 3 channel.*that have 5"):
+        preprocess.read(tmp_path / "three.tif")
+    named = preprocess.overridden([2, 1, 0][: len(channels)], None)
+    assert np.array_equal(named.read(tmp_path / "three.tif")[..., 0], planes[2])
+
+
+def test_ome_and_plain_tiffs_pair_in_one_folder(tmp_path):
+    with_channels(tmp_path, 4)
+    for path in sorted((tmp_path / "images").iterdir())[::2]:
+        path.rename(path.with_suffix(".ome.tif"))
+    assert len(load_dataset(tmp_path)) == len(scenes())
+
+
+def test_a_fixed_range_may_not_blank_a_labelled_picture(tmp_path):
+    planes = with_channels(tmp_path, 2, lambda path, planes: STORED["hyperstack"](path, planes * np.uint16(30)))
+    STORED["hyperstack"](tmp_path / f"images/{scenes()[0].name}.tif", planes / np.float32(255))
+    with pytest.raises(SegtrainError, match="would leave it blank: its values go from 0 to 1"):
+        load_dataset(tmp_path, intensity=[300, 8000])
+    assert len(load_dataset(tmp_path, intensity=[300, 8000], skip_bad=True)) == len(scenes()) - 1
+
+
+@pytest.mark.parametrize(
     ("rgba", "channels"),
     [
         (lambda s: np.dstack((s.image, 0 * s.ids + 255)), 3),

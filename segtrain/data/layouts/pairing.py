@@ -134,8 +134,8 @@ def _is_structural(step: str, split: str | None) -> bool:
 
 
 def _stem(name: str) -> str:
-    """`a.jpg.png` labels `a.jpg`."""
-    stem = plain(stem_of(name))
+    """`a.jpg.png` labels `a.jpg`, and `a.png` labels `a.ome.tif`."""
+    stem = plain(stem_of(name)).removesuffix(".ome")
     return stem.rpartition(".")[0] if stem.endswith(EXTENSIONS) else stem
 
 
