@@ -1,4 +1,5 @@
 import re
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -119,7 +120,8 @@ def test_any_plan_is_valid_explained_and_its_own_fixed_point(seed):
     assert settings["train.lr"] == 0.123
     assert all(made.reasons.values())
     assert [key for key, value in settings.items() if value == AUTO] == ["model.weights"]  # not the plan's to settle
-    saved = yaml.safe_load(yaml.safe_dump(configure(settings).flat()))
+    assert "numpy" not in yaml.dump(asdict(made.config))  # A checkpoint cannot hold its numbers.
+    saved = yaml.safe_load(yaml.safe_dump(settings))
     assert plan(configure(saved), data, data, hardware, trained_heads=False).config == made.config
 
 
