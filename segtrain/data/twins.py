@@ -24,7 +24,8 @@ USUAL_PAIRS = 512
 LEAST_OVERLAP = 0.5  # of the objects' area in each cell
 ORDERINGS, NEIGHBOURS = 10, 2  # Pictures are sorted by that many random hashes, and compared with those next to them.
 HASH_BITS, HASH_SIDE = 48, 8
-PAIRS_AT_ONCE = 4096
+PAIRS_AT_ONCE = 256  # so that they stay in the processor's cache
+COVERS_KEPT = 4096
 
 
 def thumbnail(values: np.ndarray) -> np.ndarray:
@@ -43,17 +44,15 @@ def twin_groups(
     links = [(first_seen.setdefault(one.tobytes(), i), i) for i, one in enumerate(thumbnails)]
     distinct = np.array([i for i in first_seen.values() if has_objects[i]], int)
 
-    @lru_cache(PAIRS_AT_ONCE)
+    @lru_cache(COVERS_KEPT)
     def cover(i: int) -> np.ndarray:
         return _cover(*truth(i))
 
     if len(distinct) > 1:
-        pairs, least = (
-            _neighbours(thumbnails, distinct),
-            _least_likeness(thumbnails[distinct[:: len(distinct) // USUAL_PAIRS + 1]]),
-        )
-        for part in np.split(pairs, range(PAIRS_AT_ONCE, len(pairs), PAIRS_AT_ONCE)):
-            for i, j in part[likeness(thumbnails[part[:, 0]], thumbnails[part[:, 1]]) >= least].tolist():
+        edges = np.concatenate([_edges(part) for part in _in_parts(thumbnails)])
+        least = _least_likeness(edges[distinct[:: len(distinct) // USUAL_PAIRS + 1]])
+        for part in _in_parts(_neighbours(thumbnails, distinct)):
+            for i, j in part[_likeness(edges[part[:, 0]], edges[part[:, 1]]) >= least].tolist():
                 if np.minimum(cover(i), cover(j)).sum() >= LEAST_OVERLAP * np.maximum(cover(i), cover(j)).sum():
                     links.append((i, j))
     return joined(len(thumbnails), links)
@@ -66,15 +65,21 @@ def joined(count: int, pairs: list[tuple[int, int]]) -> np.ndarray:
     return connected_components(graph, directed=False)[1]
 
 
-def likeness(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """[P], the correlation of the edges of pairs of thumbnails [P, SIDE, SIDE]."""
-    return (_edges(first) * _edges(second)).sum(1)
+def _in_parts(rows: np.ndarray) -> list[np.ndarray]:
+    return np.split(rows, range(PAIRS_AT_ONCE, len(rows), PAIRS_AT_ONCE))
 
 
-def _least_likeness(thumbnails: np.ndarray) -> float:
+def _likeness(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The correlation [...] of edges [..., E]."""
+    first, second = first.astype(np.float32), second.astype(np.float32)
+    both, own, other = (np.einsum("...e,...e", a, b) for a, b in ((first, second), (first, first), (second, second)))
+    return both / np.maximum(np.sqrt(own * other), 1)
+
+
+def _least_likeness(edges: np.ndarray) -> float:
     """The lower quartile of all pairs stands for unrelated ones, even if many pictures are twins."""
-    edges = _edges(thumbnails)
-    usual = max(float(np.quantile((edges @ edges.T)[np.triu_indices(len(edges), 1)], 0.25)), 0)
+    pairs = _likeness(edges[:, None], edges[None])[np.triu_indices(len(edges), 1)]
+    usual = max(float(np.quantile(pairs, 0.25)), 0)
     return min(1 - TWIN_DIFFERENCE * (1 - usual), MOST_ASKED_LIKENESS)
 
 
@@ -89,12 +94,11 @@ def _cover(truth: Instances, size: Size) -> np.ndarray:
 
 
 def _edges(thumbnails: np.ndarray) -> np.ndarray:
-    """Unit vectors [P, E]. The square root keeps one strong outline, such as a lens's rim, from deciding alone."""
+    """int8 [P, E]. The square root keeps one strong outline, such as a lens's rim, from deciding alone."""
     values = thumbnails.astype(np.float32)
     steps = [np.diff(values, axis=axis).reshape(len(values), SIDE * (SIDE - 1)) for axis in (1, 2)]
     edges = np.concatenate(steps, 1)
-    edges = np.sign(edges) * np.sqrt(np.abs(edges))
-    return edges / np.maximum(np.linalg.norm(edges, axis=1, keepdims=True), 1e-6)
+    return np.copysign(127 * np.sqrt(np.abs(edges) / 255), edges).round().astype(np.int8)
 
 
 def _neighbours(thumbnails: np.ndarray, chosen: np.ndarray) -> np.ndarray:
