@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
-from scipy.sparse import coo_matrix
-from scipy.sparse.csgraph import connected_components
 
+from segtrain.data import twins
 from segtrain.data.masks.codes import union
 from segtrain.structures import Box, Instances, Mask
 
@@ -42,16 +41,14 @@ def _chain_numbers(pieces: list[Piece]) -> list[int]:
     boxes = np.array([piece.mask.box for piece in pieces]).reshape(-1, 4)
     order = np.argsort(boxes[:, 0], kind="stable")
     ends = np.searchsorted(boxes[order, 0], boxes[order, 2] + SLACK)  # Pieces that start further right cannot touch.
-    first, second = [], []
+    links = []
     for position, i in enumerate(order.tolist()):
         others = order[position + 1 : ends[position]]
         near = (boxes[others, 1] < boxes[i, 3] + SLACK) & (boxes[others, 3] > boxes[i, 1] - SLACK)
         for j in others[near].tolist():
             if pieces[i].label == pieces[j].label and _same_object(pieces[i], pieces[j]):
-                first.append(i)
-                second.append(j)
-    graph = coo_matrix((np.ones(len(first), bool), (first, second)), (len(pieces), len(pieces)))
-    return connected_components(graph, directed=False)[1].tolist()
+                links.append((i, j))
+    return twins.joined(len(pieces), links).tolist()
 
 
 def _same_object(first: Piece, second: Piece) -> bool:
