@@ -96,7 +96,7 @@ def stock_evaluation(run_dir: str, root: Path, out: Path, limit: int) -> None:
     """What a user would write: torchvision's forward pass at the same scale and limits, then pycocotools."""
     saved, truth, results = Checkpoint.load(run_dir), COCO(), []
     spec = replace(saved.spec, max_detections=limit, test_proposals=saved.spec.limits(limit).proposals)
-    detect = with_torch(restored_model(spec, saved.model).eval())
+    detect = with_torch(restored_model(spec.as_stock(), saved.model).eval())
     truth.dataset = json.loads((out / "ground_truth.json").read_text())
     with contextlib.redirect_stdout(io.StringIO()):
         truth.createIndex()

@@ -24,8 +24,8 @@ def main() -> None:
 
     figure = Figure(figsize=(6, 3.6), layout="constrained")
     axes = figure.subplots()
-    row("Settings", "Minutes", "Mask AP", "AP50", "Box AP")
-    row(*["---"] * 5)
+    row("Settings", "Minutes", "Steps", "Mask AP", "AP50", "Box AP", "Dice")
+    row(*["---"] * 7)
     for side, settings in SIDES.items():
         scores = []
         for minutes in getattr(options, side):
@@ -35,11 +35,8 @@ def main() -> None:
                 run("train", *given, *settings, f"run.dir={folder}", "resume=auto")
             metrics = json.loads((folder / "metrics.json").read_text())
             scores.append(metrics["segm"]["AP"])
-            row(
-                side,
-                f"{minutes:g}",
-                *(f"{value:.3f}" for value in (scores[-1], metrics["segm"]["AP50"], metrics["bbox"]["AP"])),
-            )
+            figures = scores[-1], metrics["segm"]["AP50"], metrics["bbox"]["AP"], metrics["pixels"]["dice"]
+            row(side, f"{minutes:g}", metrics["train"]["steps"], *(f"{value:.3f}" for value in figures))
         axes.plot(getattr(options, side), scores, "o-", label={"auto": "recipe=auto", "stock": "stock settings"}[side])
     axes.set(xlabel="minutes of training", ylabel="mask AP", title=options.data.name, xlim=(0, None), ylim=(0, None))
     axes.grid(alpha=0.3)

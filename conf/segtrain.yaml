@@ -58,6 +58,7 @@ augment:
   crop: auto             # train on windows of this many pixels, after resizing; null for whole images
   scale_jitter: auto     # 0.25 resizes by a random factor from 1/1.25 to 1.25
   colour: auto           # strength of brightness, contrast and colour-balance jitter
+  crops_by_objects: auto # pictures with more objects give more crops; false goes by their area alone
 
 model:
   name: maskrcnn_resnet50_fpn
@@ -73,6 +74,12 @@ model:
   positive_fraction: auto  # the share of those that may be objects
   mask_rois: auto        # per image, for the mask head (fast engine)
   max_detections: auto   # per image: 100, or more if the data has more
+  mask_pool: auto        # bins along a side of a mask RoI; its mask has twice as many cells. Stock has 14
+  mask_margin: auto      # a mask may reach past its box by this share on each side (this and the next four need the fast engine)
+  outline_head: auto     # draw outlines at full resolution; auto does so where the mask's grid would blur them
+  pixel_classes: auto    # thin classes whose objects are the connected parts of a map of their pixels: [crack], or []
+  balanced_rois: auto    # share training's RoIs more evenly among objects and classes
+  quality_scores: auto   # a score also says how well the box and the mask fit
 
 train:
   epochs: null           # the length of the run: the first limit reached ends it; an epoch covers the pictures' area
@@ -80,7 +87,7 @@ train:
   max_minutes: null
   batch_size: auto       # images per optimiser step, over all GPUs together
   accumulate: 1          # split each GPU's share into this many passes; raised if memory is short
-  optimizer: auto        # adamw or sgd
+  optimizer: auto        # muon, adamw or sgd
   lr: auto
   backbone_lr_factor: auto
   weight_decay: auto
@@ -93,7 +100,7 @@ train:
   cache_gb: 32           # the most disk that decoded large pictures take in the cache folder; 0 keeps none
   validations: auto      # spread evenly, the last at the end
   val_time_share: 0.1    # skip validations along the way that would take more of the run than this
-  patience: null         # stop after this many validations without a better mask AP
+  patience: null         # stop after this many validations without a better score
   save_every_seconds: 300
   log_every_steps: 10
 

@@ -6,11 +6,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from segtrain.structures import Instances, Mask, Size, round_up, scaled
 
-IGNORE_STRIDE = 4
+IGNORE_STRIDE, SEMANTIC_STRIDE = 4, 8
+
+
+@dataclass(frozen=True)
+class WantedMaps:
+    """The truth that an outline head needs for whole images, besides their objects."""
+
+    classes: int = 0
+    pixel_labels: tuple[int, ...] = ()
+
+
+NO_MAPS = WantedMaps()
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,8 @@ class Batch:
     mask_pixels: uint8 [P], every cropped mask, row by row. Each spans its object's box.
     mask_layout: int64 [B, G, 3], each mask's offset in `mask_pixels`, height and width.
     ignored: bool [B, H / 4, W / 4], crowd and void regions, if there are any.
+    class_maps: uint8 [B, H, W, K], how much of each pixel, out of 255, is of each class that is taken from the pixels.
+    semantic: bool [B, H / 8, W / 8, classes], where each class is, coarsely.
     """
 
     images: Tensor
@@ -53,10 +67,12 @@ class Batch:
     mask_pixels: Tensor
     mask_layout: Tensor
     ignored: Tensor | None
+    class_maps: Tensor
+    semantic: Tensor
     names: list[str]
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], multiple: int = 32) -> "Batch":
+    def of(cls, samples: Sequence[Sample], multiple: int = 32, maps: WantedMaps = NO_MAPS) -> "Batch":
         """Pad `samples` to a multiple of `multiple` pixels; a large one makes for few distinct shapes."""
         sizes = np.array([sample.image.shape[:2] for sample in samples], np.int64)
         height, width = (round_up(side, multiple) for side in sizes.max(0))
@@ -78,12 +94,38 @@ class Batch:
             for region in sample.truth[sample.truth.crowd].masks:
                 coarse = region.resized(sample.grid, scaled(sample.image.shape[:2], 1 / IGNORE_STRIDE))
                 ignored[i][coarse.slices] |= coarse.pixels.astype(bool)
-        arrays = images, sizes, boxes, labels, np.concatenate(pixels), layout
-        regions = torch.from_numpy(ignored) if ignored.any() else None
-        return cls(*map(torch.from_numpy, arrays), regions, [sample.name for sample in samples])  # type: ignore
+        return cls(
+            images=torch.from_numpy(images),
+            sizes=torch.from_numpy(sizes),
+            boxes=torch.from_numpy(boxes),
+            labels=torch.from_numpy(labels),
+            mask_pixels=torch.from_numpy(np.concatenate(pixels)),
+            mask_layout=torch.from_numpy(layout),
+            ignored=torch.from_numpy(ignored) if ignored.any() else None,
+            class_maps=torch.from_numpy(_class_maps(samples, (height, width), maps.pixel_labels)),
+            semantic=torch.from_numpy(_semantic(samples, (height, width), maps.classes)),
+            names=[sample.name for sample in samples],
+        )
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def inside(self, stride: int = 1) -> Tensor:
+        """bool [B, H / stride, W / stride], the cells whose centres are not padding."""
+        _, height, width, _ = self.images.shape
+        rows = torch.arange(stride // 2, height, stride, device=self.sizes.device) < self.sizes[:, :1]
+        columns = torch.arange(stride // 2, width, stride, device=self.sizes.device) < self.sizes[:, 1:]
+        return rows[:, :, None] & columns[:, None, :]
+
+    def labelled(self, stride: int) -> Tensor:
+        """Likewise, the cells that are neither padding nor on a crowd or void."""
+        inside = self.inside(stride)
+        if self.ignored is None:
+            return inside
+        rows, columns = (
+            torch.arange(side, device=inside.device) * stride // IGNORE_STRIDE for side in inside.shape[1:]
+        )
+        return inside & ~self.ignored[:, rows[:, None], columns]
 
     def map(self, change: Callable[[Any], Any]) -> "Batch":
         arrays = {name: value for name, value in vars(self).items() if isinstance(value, Tensor | np.ndarray)}
@@ -109,3 +151,26 @@ class Batch:
             target = {"boxes": boxes[:count], "labels": labels[:count], "masks": masks}
             targets.append({key: torch.as_tensor(value).to(self.images.device) for key, value in target.items()})
         return targets
+
+
+def _class_maps(samples: Sequence[Sample], padded: Size, labels: tuple[int, ...]) -> np.ndarray:
+    maps = np.zeros((len(samples), *padded, len(labels)), np.uint8)
+    for own, sample in zip(maps, samples):
+        height, width = sample.image.shape[:2]
+        for channel, label in enumerate(labels):
+            canvas = np.zeros(sample.grid, np.uint8)
+            for mask in sample.truth[(sample.truth.labels == label) & ~sample.truth.crowd].masks:
+                canvas[mask.slices] |= 255 * mask.pixels
+            resized = Image.fromarray(canvas).resize((width, height), Image.Resampling.BILINEAR)
+            own[:height, :width, channel] = np.asarray(resized)
+    return maps
+
+
+def _semantic(samples: Sequence[Sample], padded: Size, classes: int) -> np.ndarray:
+    maps = np.zeros((len(samples), *scaled(padded, 1 / SEMANTIC_STRIDE), classes), bool)
+    for own, sample in zip(maps, samples if classes else ()):
+        objects, cells = sample.truth[~sample.truth.crowd], scaled(sample.image.shape[:2], 1 / SEMANTIC_STRIDE)
+        for mask, label in zip(objects.masks, objects.labels):
+            coarse = mask.resized(sample.grid, cells)
+            own[..., label - 1][coarse.slices] |= coarse.pixels.astype(bool)
+    return maps

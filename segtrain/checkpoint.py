@@ -13,8 +13,8 @@ from torchvision.models.detection import MaskRCNN
 from segtrain.config.options import DATA_PATHS
 from segtrain.data.splits import History
 from segtrain.errors import BadFile, SegtrainError
-from segtrain.model import weights
-from segtrain.model.build import restored_model
+from segtrain.model import outline, weights
+from segtrain.model.build import restored_model, warn_of_stock_forward_pass
 from segtrain.model.spec import ModelSpec
 from segtrain.pictures.preprocess import Intensity, Preprocess
 from segtrain.runtime.files import replacing
@@ -30,6 +30,13 @@ _BEFORE_THEY_EXISTED = {
     "data.inverted": False,
     "data.class_folders": False,
     "data.channels": [0, 1, 2],
+    "augment.crops_by_objects": False,
+    "model.mask_pool": 14,
+    "model.mask_margin": 0.0,
+    "model.outline_head": False,
+    "model.pixel_classes": [],
+    "model.balanced_rois": False,
+    "model.quality_scores": False,
 }
 
 
@@ -60,6 +67,8 @@ class ScorePoint(TypedDict):
     seconds: float
     mask_AP: float
     box_AP: float
+    dice: float | None
+    score: float  # by which best.pt is chosen
 
 
 @dataclass
@@ -84,12 +93,14 @@ class TrainingState(TypedDict):
 
     weights: dict[str, Tensor] | None  # those in training, if `Checkpoint.model` is their average
     optimizer: dict[str, Any]
+    muon: dict[str, Any] | None
     scaler: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     model: dict[str, Tensor]  # the weights to predict with, under stock torchvision's keys
+    outline: dict[str, Tensor]  # and those of the outline head, if there is one
     spec: ModelSpec
     step: int
     score_threshold: float
@@ -98,6 +109,11 @@ class Checkpoint:
     data: DataRecord
     progress: Progress
     training: TrainingState | None = None  # in last.pt only
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """All that the model predicts with."""
+        return self.model | self.outline
 
     def save(self, path: Path) -> None:
         content = vars(self) | {
@@ -130,8 +146,11 @@ class Checkpoint:
         try:
             if version == 1:
                 content = _from_format_1(content)
+            if "outline" not in content:
+                content = _from_before_the_outline_head(content)
             return cls(
                 model=content["model"],
+                outline=content["outline"],
                 spec=ModelSpec.from_dict(content["spec"]),
                 step=content["step"],
                 score_threshold=content["score_threshold"],
@@ -161,12 +180,19 @@ def is_checkpoint(content: Any) -> bool:
 def load_model(checkpoint: str | os.PathLike) -> MaskRCNN:
     """A stock torchvision model, on the CPU and in eval mode, that resizes and stretches images as training did."""
     saved = Checkpoint.load(checkpoint)
-    return restored_model(saved.spec, saved.model).eval()
+    warn_of_stock_forward_pass(saved.spec, "load_model")
+    return restored_model(saved.spec.as_stock(), saved.model).eval()
 
 
 def plain_weights(model: torch.nn.Module) -> dict[str, Tensor]:
     """A state dict on the CPU, in the usual memory order."""
     return {key: value.cpu().contiguous() for key, value in model.state_dict().items()}
+
+
+def stock_and_outline(weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """A model's weights, as a checkpoint keeps them apart."""
+    added = {key: value for key, value in weights.items() if key.startswith(f"{outline.NAME}.")}
+    return {key: value for key, value in weights.items() if key not in added}, added
 
 
 def migrated_settings(recorded: dict[str, Any]) -> dict[str, Any]:
@@ -181,6 +207,16 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
     spec["preprocess"] = Preprocess(resize, intensity=intensity).to_dict()
     progress = content["progress"] | {"epoch_samples": len(content["data"]["train"])}
     return content | {"spec": spec, "progress": progress}
+
+
+def _from_before_the_outline_head(content: dict[str, Any]) -> dict[str, Any]:
+    """Such a run had one optimiser, and chose its best model by mask AP alone."""
+    scores = [point | {"dice": None, "score": point["mask_AP"]} for point in content["progress"]["scores"]]
+    return content | {
+        "outline": {},
+        "progress": content["progress"] | {"scores": scores},
+        "training": content["training"] and content["training"] | {"muon": None},
+    }
 
 
 def relocated(settings: dict[str, Any], root: str) -> dict[str, Any]:

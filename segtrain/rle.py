@@ -81,6 +81,12 @@ def _run_lengths(text: str | bytes) -> np.ndarray:
     return runs
 
 
+def filled_runs(rle: Rle) -> np.ndarray:
+    """[n, 2]: where each run of set pixels starts and ends, counted down the columns. The runs must be packed."""
+    bounds = _run_lengths(rle["counts"]).cumsum()
+    return bounds[: len(bounds) // 2 * 2].reshape(-1, 2)
+
+
 def decode_at(counts: bytes, height: int, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """uint8 [len(rows), len(columns)]: those pixels alone of a mask of that `height`, from packed runs."""
     run = np.searchsorted(_run_lengths(counts).cumsum(), columns[:, None] * height + rows, "right")

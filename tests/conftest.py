@@ -4,12 +4,14 @@ import shutil
 import signal
 import sys
 import threading
+from dataclasses import replace
 
 import huggingface_hub.constants
 import pytest
 import torch
 from scenes import NAMES, curved_scenes, scenes, train_tiny, write_classes
 
+from segtrain.checkpoint import Checkpoint
 from segtrain.cli import app, process
 from segtrain.model import weights
 from segtrain.model.build import new_model
@@ -86,6 +88,15 @@ def learned(curved, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def learned_as_stock(learned, tmp_path_factory):
+    """Its best.pt, less all that torchvision's own forward pass lacks."""
+    saved, path = Checkpoint.load(learned), tmp_path_factory.mktemp("as_stock") / "stock.pt"
+    replace(saved, spec=saved.spec.as_stock(), outline={}).save(path)
+    yield path
+    path.unlink()
+
+
+@pytest.fixture(scope="session")
 def pretrained():
     """An untrained detector on the ImageNet backbone, and its spec. Copy it before changing it."""
     spec = ModelSpec(
@@ -93,5 +104,5 @@ def pretrained():
     )
     torch.manual_seed(0)
     model = new_model(spec)
-    weights.load_start(model, weights.published("imagenet", spec.name), NAMES)
+    weights.load_start(model, weights.published("imagenet", spec.name), spec)
     return model, spec

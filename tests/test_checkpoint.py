@@ -10,7 +10,7 @@ from scenes import REPO, TINY, arguments, curved_scenes, flip_a_bit, opened, res
 
 import segtrain
 
-FORMAT_1_RELEASE = "77f1ab9"
+RELEASES = {"format 1": "77f1ab9", "format 2 before the outline head": "e01652d"}
 
 
 def test_one_flipped_bit_is_noticed(learned, tmp_path):
@@ -22,18 +22,18 @@ def test_one_flipped_bit_is_noticed(learned, tmp_path):
             use(path)
 
 
-@pytest.fixture
-def release(tmp_path):
-    """A folder of the code that was released with format 1."""
+@pytest.fixture(params=RELEASES.values(), ids=RELEASES.keys())
+def release(request, tmp_path):
+    """A folder of earlier code."""
     archive = tmp_path / "release.tar"
-    command = ["git", "archive", f"--output={archive}", FORMAT_1_RELEASE]
+    command = ["git", "archive", f"--output={archive}", request.param]
     if not shutil.which("git") or subprocess.run(command, cwd=REPO, capture_output=True).returncode:
-        pytest.skip(f"commit {FORMAT_1_RELEASE} is not in this clone")
+        pytest.skip(f"commit {request.param} is not in this clone")
     shutil.unpack_archive(archive, tmp_path / "release")
     return tmp_path / "release"
 
 
-def test_a_format_1_run_evaluates_to_its_figures_and_resumes_on_its_split(release, learned, tmp_path):
+def test_an_earlier_run_evaluates_to_its_figures_and_resumes_on_its_split(release, learned, tmp_path):
     root, run = write_classes(tmp_path / "data", curved_scenes(seed=3, count=10)), tmp_path / "run"
     saved = torch.load(learned / "checkpoints/best.pt", weights_only=True)
     torch.save(saved["model"], tmp_path / "first.pth")  # so that the figures are not all zero
@@ -42,9 +42,10 @@ def test_a_format_1_run_evaluates_to_its_figures_and_resumes_on_its_split(releas
     settings |= {"data.root": root, "run.dir": run, "model.weights": tmp_path / "first.pth", "train.lr": 1e-5}
     done = shell("train.py", *arguments(settings | {"train.max_steps": 2, "train.average": 0.9}), cwd=release)
     assert done.returncode == 0, done.stderr
-    assert "inherited" not in torch.load(run / "checkpoints/last.pt", weights_only=True)["data"]  # the old code ran
+    assert "outline" not in torch.load(run / "checkpoints/last.pt", weights_only=True)  # the old code ran
     split, wrote = (json.loads((run / name).read_text()) for name in ("split.json", "metrics.json"))
-    assert split["val"] != opened(root).names()["val"]  # Today's rule would split otherwise.
+    if torch.load(run / "checkpoints/best.pt", weights_only=True)["format_version"] == 1:
+        assert split["val"] != opened(root).names()["val"]  # Today's rule would split otherwise.
 
     found = segtrain.evaluate(run, settings={"run.dir": tmp_path / "scores", "device": "cpu"})
     assert wrote["segm"]["AP"] > 0.3

@@ -15,6 +15,7 @@ from segtrain.data.samples import SampleStream
 from segtrain.data.scan import located, scan
 from segtrain.errors import SegtrainError
 from segtrain.model import weights
+from segtrain.model.spec import STOCK
 from segtrain.pictures import drawing
 from segtrain.report.dataset_page import GALLERY, PICTURE_SIDE, dataset_page
 from segtrain.runtime.console import log, table
@@ -33,10 +34,11 @@ def check(options: Options) -> dict[str, Any]:
     data = DataSet.of(scan(reading), reading)
     choice = options.model.weights
     if choice in (AUTO, *weights.PUBLISHED):  # Nothing is downloaded for a check.
-        trained_heads = choice == "coco" or (choice == AUTO and weights.coco_places(options.model.name)[1].exists())
+        is_coco = choice == "coco" or (choice == AUTO and weights.coco_places(options.model.name)[1].exists())
+        trained_heads = STOCK if is_coco else None
     else:
         start, history = first_weights(choice, options.model.name)
-        trained_heads, data = start.has_heads, data.after(history)
+        trained_heads, data = start.heads, data.after(history)
     hardware = Hardware.of(choose_device(options.device), 1, options)
     folder = output_folder(options.run.dir, "check", [reading.root, reading.val_root])
     outputs = Outputs(folder, "check", ["dataset.json", "report.html"], data.named_files())
@@ -48,7 +50,7 @@ def check(options: Options) -> dict[str, Any]:
         warnings += [str(error)] if len(data.all) else []  # With no picture left, the faults say why.
     else:
         rows, augmented = made.rows(), _augmented(data, made.config)
-        warnings += made.warnings + preflight.thin_object_warnings(data.splits["train"], made.config)
+        warnings += made.warnings
 
     facts = _facts(data, warnings, rows)
     page = dataset_page(data, facts, augmented)

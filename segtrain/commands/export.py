@@ -5,6 +5,7 @@ from pathlib import Path
 
 from segtrain.checkpoint import Checkpoint, checkpoint_file
 from segtrain.config.options import AUTO, Options
+from segtrain.model.build import warn_of_stock_forward_pass
 from segtrain.model.spec import LOWEST_SCORE
 from segtrain.prediction.detector import limits_for, threshold_for
 from segtrain.prediction.export import as_onnx, as_torchvision
@@ -24,6 +25,7 @@ def export(options: Options) -> Path:
     name, convert = ("model.onnx", as_onnx) if options.format == "onnx" else ("model.pt", as_torchvision)
     folder = output_folder(options.run.dir, "export", [saved.config["data.root"]])
     outputs = Outputs(folder, f"export-{options.format}", [name], [checkpoint_file(options.checkpoint)])
+    warn_of_stock_forward_pass(saved.spec, "An export")
     content = convert(saved, min_score)
     with outputs.writing(name) as file:
         file.write(content)

@@ -12,7 +12,7 @@ from segtrain.evaluation.evaluator import Evaluation
 from segtrain.evaluation.matches import Matches
 from segtrain.evaluation.mistakes import Mistakes, sort_mistakes
 from segtrain.report.scores_page import scores_page
-from segtrain.runtime.console import figure, log, table
+from segtrain.runtime.console import figure, log, some, table
 from segtrain.training.run_folder import RESULTS
 
 COLUMNS = "AP", "AP50", "AP75", "APs", "APm", "APl"
@@ -27,7 +27,7 @@ class Summary(NamedTuple):
 
 def summarised(found: Evaluation, about: str, progress: Progress | None) -> Summary:
     """`about` says what was scored."""
-    metrics: dict[str, Any] = found.scored.metrics | {"scored": about}
+    metrics: dict[str, Any] = found.scored.metrics | {"scored": about, "judged_by_dice": list(found.pixel_classes)}
     mistakes = None
     if found.scored.mask_scorer:
         matches = Matches.of(found.scored)
@@ -66,8 +66,12 @@ def announce(summary: Summary, folder: Path) -> None:
     if mistakes:
         log.info(
             f"Scores over {mistakes.threshold:.2f} give precision {figure(mistakes.precision)} and recall "
-            f"{figure(mistakes.recall)}."
+            f"{figure(mistakes.recall)}. Their pixels have Dice {figure(metrics['pixels']['dice'])} and IoU "
+            f"{figure(metrics['pixels']['iou'])}."
         )
+    if thin := metrics["judged_by_dice"]:
+        dice = some([f"{name} {figure(metrics['pixels']['per_class'].get(name))}" for name in thin], MOST_CLASSES_SHOWN)
+        log.info(f"AP says little about thin classes, where one gap splits an object. Their Dice: {dice}.")
     log.info(f"Report: {folder / 'report.html'}")
 
 

@@ -71,7 +71,7 @@ def first_weights(choice: str, model_name: str) -> tuple[weights.Start, History]
     if not is_checkpoint(content):
         return weights.from_state_dict(path, content), NO_HISTORY
     saved = Checkpoint.from_content(content, path)
-    start = weights.Start(path, saved.model, saved.spec.frozen_norm, saved.spec.norm_eps, saved.spec.class_names)
+    start = weights.Start(path, saved.weights, saved.spec.frozen_norm, saved.spec.norm_eps, saved.spec)
     return start, saved.data.history("the first weights")
 
 
@@ -104,7 +104,7 @@ def _prepare(
     options = options.model_copy(update={"data": data.options})
     data.announce()
 
-    trained_heads = isinstance(origin, Checkpoint) or origin.has_heads
+    trained_heads = origin.spec if isinstance(origin, Checkpoint) else origin.heads
     made = plan(options, *preflight.profiles(data), Hardware.of(device, ranks, options), trained_heads)
     config = made.config
     if isinstance(origin, Checkpoint):
@@ -124,7 +124,7 @@ def _prepare(
             log.info("The COCO weights, which learn faster, could not be had; `segtrain download` says why.")
         _announce_device(options, device, ranks, made.seconds)
         log.info(f"Plan:\n{table(made.rows())}")
-        for line in made.warnings + preflight.thin_object_warnings(data.splits["train"], config):
+        for line in made.warnings:
             log.warning(line)
         spec, record = _spec(config, data, origin), _data_record(data)
         if origin.channels not in (None, spec.preprocess.depth):
@@ -140,7 +140,7 @@ def _prepare(
         data_record=record,
         spec=spec,
         origin=origin,
-        best=Best(best.mask_ap or 0.0, best.step) if best else None,
+        best=Best(best.progress.scores[-1]["score"], best.step) if best else None,
         resume_command=invocation.to_resume(folder.path),
     )
 
@@ -193,6 +193,12 @@ def _spec(config: RunConfig, data: DataSet, start: weights.Start) -> ModelSpec:
         tile_size=config.validation.tile_size,
         tile_overlap=config.validation.tile_overlap,
         cut_labels=config.cut_labels,
+        mask_pool=model.mask_pool,
+        mask_margin=model.mask_margin,
+        outline_head=model.outline_head,
+        pixel_labels=tuple(data.all.class_names.index(name) + 1 for name in model.pixel_classes),
+        balanced_rois=model.balanced_rois,
+        quality_scores=model.quality_scores,
     )
 
 
@@ -228,7 +234,7 @@ def _publish(trainer: Trainer, best: Best, world: World) -> Run:
     """The results describe best.pt."""
     folder, patience = trainer.folder, trainer.config.loop.patience
     if out_of_patience(trainer.progress, patience):
-        log.info(f"Stopped early: mask AP has not risen in {patience} validations.")
+        log.info(f"Stopped early: the score has not risen in {patience} validations.")
     found = best.evaluation
     if found is None:
         saved = world.from_leader(lambda: Checkpoint.load(folder.best))

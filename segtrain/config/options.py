@@ -48,6 +48,9 @@ Stages = Annotated[int, Field(ge=0, le=5), "a whole number from 0 to 5"]
 AnchorSizes = Annotated[list[Count | Positive], Field(min_length=5, max_length=5), "a list of 5 numbers above 0"]
 AnchorRatios = Annotated[list[Positive], Field(min_length=3, max_length=3), "a list of 3 numbers above 0"]
 RoiCount = Annotated[int, Field(ge=4), "a whole number from 4"]
+MaskPool = Annotated[int, Field(ge=4, le=56), "a whole number from 4 to 56"]
+Margin = Annotated[float, Field(ge=0, le=0.5), "a number from 0 to 0.5"]
+ClassNames = Annotated[list[str | int], "a list of class names, such as [crack], or []"]
 Decay = Annotated[float, Field(ge=0, lt=1), "a number from 0 to just under 1"]
 TileSide = Annotated[int, Field(ge=128), "a number of pixels from 128"]
 ClassChoice = Annotated[list[str | int | Colour], Field(min_length=1), "a list of names or values, such as [car,bus]"]
@@ -59,7 +62,7 @@ Channels = Annotated[
 ValueRange = Annotated[list[float], AfterValidator(_rising_pair), "[low,high], with low under high"]
 Amp = bool | Literal["auto", "bf16", "fp16"]
 EngineName = Literal["fast", "torchvision"]
-OptimiserName = Literal["adamw", "sgd"]
+OptimiserName = Literal["muon", "adamw", "sgd"]
 ScorerName = Literal["hotcoco", "pycocotools"]
 
 
@@ -113,6 +116,7 @@ class AugmentOptions(Section):
     crop: Side | Auto | None
     scale_jitter: Amount | Auto
     colour: Share | Auto
+    crops_by_objects: bool | Auto
 
 
 class ModelOptions(Section):
@@ -129,6 +133,12 @@ class ModelOptions(Section):
     positive_fraction: Fraction | Auto
     mask_rois: Count | Auto
     max_detections: Count | Auto
+    mask_pool: MaskPool | Auto
+    mask_margin: Margin | Auto
+    outline_head: bool | Auto
+    pixel_classes: ClassNames | Auto
+    balanced_rois: bool | Auto
+    quality_scores: bool | Auto
 
 
 class TrainOptions(Section):

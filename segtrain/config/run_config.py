@@ -17,6 +17,7 @@ class AugmentConfig:
     crop: int | None
     scale_jitter: float
     colour: float
+    crops_by_objects: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,12 @@ class ModelConfig:
     positive_fraction: float
     mask_rois: int
     max_detections: int
+    mask_pool: int
+    mask_margin: float
+    outline_head: bool
+    pixel_classes: list[str]
+    balanced_rois: bool
+    quality_scores: bool
 
 
 @dataclass(frozen=True)
@@ -74,7 +81,7 @@ class ValidationConfig:
     tile_size: int | None
     tile_overlap: int
     flip: bool
-    score_threshold: float | None  # to save with the model; None takes the one with the best F1
+    score_threshold: float | None  # to save with the model; None takes the best on the validation images
 
 
 @dataclass(frozen=True)
@@ -91,7 +98,7 @@ class MachineConfig:
 class RunConfig:
     seed: int
     resize: Resize
-    cut_labels: tuple[int, ...]  # of long classes, which crops cut and tiles join again
+    cut_labels: tuple[int, ...]  # of long classes, which crops cut into pieces
     augment: AugmentConfig
     model: ModelConfig
     quiet_predictors: bool  # the class layers start near zero, and not as stock's do

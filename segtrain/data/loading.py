@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from segtrain.batch import Batch
+from segtrain.batch import NO_MAPS, Batch, WantedMaps
 from segtrain.data.samples import SampleStream
 from segtrain.errors import SegtrainError
 from segtrain.runtime.machine import LINUX, follow_parent
@@ -38,6 +38,7 @@ class StepBatches(Dataset):
     ranks: int = 1
     passes: int = 1
     pad_to: int = 32
+    maps: WantedMaps = NO_MAPS
     shared_bytes: int = 0  # the most that one step's images may take of shared memory
 
     def __getitem__(self, step: int) -> Passes | SegtrainError:
@@ -47,7 +48,8 @@ class StepBatches(Dataset):
         try:
             # A rank with no image of its own still has to join in the gradient's sum.
             parts = [part for part in np.array_split(own, self.passes) if len(part)] or [positions[:1]]
-            batches = [Batch.of([self.stream[n] for n in part.tolist()], self.pad_to) for part in parts]
+            samples = ([self.stream[n] for n in part.tolist()] for part in parts)
+            batches = [Batch.of(some, self.pad_to, self.maps) for some in samples]
         except SegtrainError as error:
             return error
         if torch.utils.data.get_worker_info():

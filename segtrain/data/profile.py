@@ -1,12 +1,22 @@
 """What a data set is like, as numbers: all that planning may know of it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from segtrain.data.dataset import Images
 from segtrain.structures import Resize
+
+
+class ClassShape(NamedTuple):
+    """What some of a class's masks are like."""
+
+    ceiling: float  # the mean IoU that a perfect mask head would reach on stock's grid, given the exact boxes
+    area_ceiling: float  # the same with each object weighted by its area, so that crumbs do not outvote a tree
+    thin: bool  # By that, the grid cannot show the class.
+    separate: bool  # It is thin, and its objects are the connected parts of its pixels: whole, and not touching.
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,7 @@ class Profile:
     labels: np.ndarray  # [N]
     owners: np.ndarray  # [N], the image of each object
     thickness: np.ndarray  # [N]
+    shapes: dict[int, ClassShape] = field(default_factory=dict)  # by label, where they have been measured
 
     @classmethod
     def of(cls, images: Images) -> "Profile":

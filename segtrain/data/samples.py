@@ -24,6 +24,7 @@ from segtrain.runtime.machine import workers_for
 from segtrain.structures import Box, Instances, Resize, Size, Turn, scaled
 
 AIMED_CROPS = 0.7  # the share of crops placed over an object; the rest fall anywhere
+MOST_DENSITY_FACTOR = 8
 MOST_STEPS_SORTED = 8  # Whole images are dealt out by shape among this many steps.
 COARSE_FACTOR = 0.4  # Below this scale, masks are made coarser too.
 FINENESS = 2  # Masks and stored pictures need be no finer than this many times the sample.
@@ -51,6 +52,8 @@ class SampleStream:
         self.cut_labels, self.store = cut_labels, store
         profile = Profile.of(images)
         repeats = repeat_factors(profile, repeat_threshold) * profile.views(resize, augment.crop)
+        if augment.crop and augment.crops_by_objects:
+            repeats *= density_factors(profile, profile.views(resize, augment.crop))
         repeats += np.random.default_rng(seed).random(len(images))
         self.epoch = np.repeat(np.arange(len(images)), repeats.astype(int))
         self._order: tuple[int, np.ndarray] = -1, self.epoch
@@ -173,6 +176,19 @@ def repeat_factors(profile: Profile, threshold: float) -> np.ndarray:
     factors = np.ones(len(profile.image_sizes))
     np.maximum.at(factors, profile.owners, np.sqrt(threshold / share[profile.labels - 1]))
     return factors
+
+
+def density_factors(profile: Profile, views: np.ndarray) -> np.ndarray:
+    """[I], by which to multiply the `views` [I] that cover each image, keeping their sum.
+
+    AP counts objects and not area, so the aimed crops are shared out by objects, with more for those of rare classes.
+    """
+    if not len(profile.labels):
+        return np.ones(len(views))
+    objects = np.bincount(profile.owners, profile.class_objects[profile.labels - 1] ** -0.5, len(views))
+    density = objects / objects.sum() / (views / views.sum())
+    factors = np.minimum(1 - AIMED_CROPS + AIMED_CROPS * density, MOST_DENSITY_FACTOR)
+    return factors / np.average(factors, weights=views)
 
 
 def _window(

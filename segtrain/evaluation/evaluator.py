@@ -1,13 +1,17 @@
 """Scoring a model on labelled images, for validation and for `evaluate` alike."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from segtrain.data.dataset import Images
 from segtrain.data.records import OBJECT
 from segtrain.errors import SegtrainError
-from segtrain.evaluation.matches import UNMEASURED_THRESHOLD, Matches
+from segtrain.evaluation.pixels import pixel_scores
 from segtrain.evaluation.scoring import Scored, score
+from segtrain.evaluation.selection import best_threshold, model_score
 from segtrain.prediction.detector import Detector
 from segtrain.prediction.formats import coco_entries
 from segtrain.rle import Entry
@@ -26,6 +30,7 @@ class Evaluation:
     scored: Scored
     threshold: float  # of scores, above which detections are shown and counted
     images: Images | None = None
+    pixel_classes: Sequence[str] = ()  # that the model takes from the pixels, and that Dice therefore judges
 
     @classmethod
     def of(
@@ -36,12 +41,23 @@ class Evaluation:
         scorer: str,
         threshold: float | None,
         images: Images | None = None,
+        pixel_classes: Sequence[str] = (),
     ) -> "Evaluation":
-        """Without a `threshold`, the one with the best F1 is taken."""
+        """Without a `threshold`, the best is taken."""
         scored = score(truth, results, limit, scorer)
         if threshold is None:
-            threshold = Matches.of(scored).best_threshold() if scored.mask_scorer else UNMEASURED_THRESHOLD
-        return cls(truth, results, scored, threshold, images)
+            threshold = best_threshold(scored, pixel_classes)
+        pixels = pixel_scores(scored, threshold) if scored.mask_scorer else None
+        scored = replace(scored, metrics=scored.metrics | {"pixels": pixels})
+        return cls(truth, results, scored, threshold, images, pixel_classes)
+
+    @property
+    def model_score(self) -> float:
+        return model_score(self.scored.metrics, self.pixel_classes)
+
+    @property
+    def dice(self) -> float | None:
+        return self.scored.metrics["pixels"]["dice"]
 
     @property
     def mask_ap(self) -> float:
@@ -86,14 +102,18 @@ class DatasetEvaluator:
             return None
         results = [entry for i in range(count) for entry in by_image[i]]
         limit = detector.inference.limits.detections
-        return Evaluation.of(self.truth, results, limit, self.scorer, threshold, self.images)
+        return Evaluation.of(
+            self.truth, results, limit, self.scorer, threshold, self.images, detector.spec.pixel_classes
+        )
 
     def _results(self, detector: Detector, positions: range, stop: StopRequest) -> dict[int, list[Entry]]:
         images, results = self.images, {}
         for i, picture in zip(positions, progress(read_ahead(images.picture, positions), "Scoring", len(positions))):
             if stop.signal_number:
                 break
-            found = detector(picture).instances[: detector.inference.limits.detections]
+            found = detector(picture).instances
+            is_detected = ~np.isin(found.labels, detector.spec.pixel_labels)  # The others have no limit.
+            found = found[is_detected * is_detected.cumsum() <= detector.inference.limits.detections]
             entries = coco_entries(found, images.size(i), images.ids[i], self._model_ids)
             results[i] = [entry | {"file_name": images.name(i)} for entry in entries]
         return results

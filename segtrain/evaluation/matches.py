@@ -54,6 +54,13 @@ class Matches:
         best = np.argmax(f1 * (score > following))  # a cut cannot fall between equal scores
         return float(score[best] + following[best]) / 2
 
+    def f1(self, thresholds: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """[T], of the classes with these `labels` together, at mask IoU 0.5."""
+        counted = ~self.ignored[0] & np.isin(self.label, labels)
+        shown = np.searchsorted(-self.score[counted], -thresholds)
+        hits = np.append(0, np.cumsum(self.truth[0, counted] >= 0))[shown]
+        return 2 * hits / np.maximum(shown + self.objects[:, labels].sum(), 1)
+
     def average_precision(self, weights: np.ndarray) -> np.ndarray:
         """Mask AP [R] with each image counted `weights` [R, images] times."""
         totals = weights @ self.objects  # [R, classes]

@@ -46,6 +46,16 @@ def score(truth: dict[str, Any], results: list[Entry], limit: int, scorer: str =
     return Scored(metrics, truth, results, mask_scorer)
 
 
+def by_class_name(categories: list[Entry], values: list[float | None]) -> dict[str, float | None]:
+    """A value for each of the categories, which may share names."""
+    named: dict[str, float | None] = {}
+    for number, (category, value) in enumerate(zip(categories, values), 1):
+        name = category["name"]
+        if named.get(name) is None or value is not None:  # An unused namesake never hides a class.
+            named[name if named.get(name) is None else f"{name} ({number})"] = value
+    return named
+
+
 def _renumbered(truth: dict[str, Any], results: list[Entry]) -> tuple[dict[str, Any], list[Entry]]:
     """The scorers take an id of 0 for "unmatched". Order is kept, since it breaks ties between scores."""
     images, categories = (sorted(truth[key], key=lambda one: one["id"]) for key in ("images", "categories"))
@@ -112,11 +122,7 @@ def _summary(evaluator: Any, truth: dict[str, Any]) -> dict[str, Any]:
         defined = values[values > -1]
         return round(float(defined.mean()), 12) if defined.size else None
 
-    per_class: dict[str, float | None] = {}
-    for k, category in enumerate(truth["categories"]):
-        name, value = category["name"], mean(precision[:, :, k, 0])
-        if per_class.get(name) is None or value is not None:  # An unused namesake never hides a class.
-            per_class[name if per_class.get(name) is None else f"{name} ({k + 1})"] = value
+    per_class = by_class_name(truth["categories"], [mean(precision[:, :, k, 0]) for k in range(precision.shape[2])])
     return {
         "AP": mean(precision[..., 0]),
         "AP50": mean(precision[0, ..., 0]),

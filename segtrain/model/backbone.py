@@ -49,14 +49,16 @@ class FoldedBackbone(nn.Module):
         self.stages = nn.ModuleList(nn.Sequential(*map(FoldedBottleneck, layer)) for layer in layers)
         self.laterals, self.smoothers = backbone.fpn.inner_blocks, backbone.fpn.layer_blocks
 
-    def forward(self, images: Tensor) -> list[Tensor]:
-        """[B, C, H, W] to the five levels of the feature pyramid (FPN), [B, 256, h, w] at strides 4 to 64."""
-        x = self.pool(self.stem(images)).relu_()  # the two commute, and this order touches a quarter of the pixels
+    def forward(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """From [B, C, H, W]: the stem's output [B, 64, H / 2, W / 2] before its ReLU, and the five levels of the
+        feature pyramid (FPN), [B, 256, h, w] at strides 4 to 64."""
+        stem = self.stem(images)
+        x = self.pool(stem).relu_()  # the two commute, and this order touches a quarter of the pixels
         outputs = []
         for stage in self.stages:
             x = stage(x)
             outputs.append(x)
-        return self._pyramid(outputs)
+        return stem, self._pyramid(outputs)
 
     def _pyramid(self, stages: list[Tensor]) -> list[Tensor]:
         levels: list[Tensor] = []

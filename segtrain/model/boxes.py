@@ -21,6 +21,19 @@ def iou(first: Tensor, second: Tensor) -> Tensor:
     return overlap.div_(union.clamp_(min=1e-12))
 
 
+def paired_iou(first: Tensor, second: Tensor) -> Tensor:
+    """[...], of boxes [..., 4] that are in the same place. Unlike `iou`, it has a gradient."""
+    sides = torch.minimum(first[..., 2:], second[..., 2:]) - torch.maximum(first[..., :2], second[..., :2])
+    width, height = sides.clamp(min=0).unbind(-1)
+    return width * height / (area(first) + area(second) - width * height).clamp(min=1e-6)
+
+
+def grown(boxes: Tensor, margin: float) -> Tensor:
+    """By that share of their width and height, on each side."""
+    extra = margin * (boxes[..., 2:] - boxes[..., :2])
+    return boxes + torch.cat((-extra, extra), -1)
+
+
 def encode(truth: Tensor, reference: Tensor, weights: tuple[float, ...]) -> Tensor:
     """The deltas [..., 4] that take `reference` to `truth`. Empty boxes give finite ones, for the caller to mask."""
     (centre, size), (origin, unit) = _centre_and_size(truth), _centre_and_size(reference)

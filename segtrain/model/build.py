@@ -7,22 +7,26 @@ from torch import Tensor, nn
 from torchvision.models import detection
 from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
-from torchvision.ops import FrozenBatchNorm2d
+from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 from torchvision.ops.poolers import LevelMapper
 
+from segtrain.model import outline
+from segtrain.model.boxes import grown
 from segtrain.model.engine import Engine
 from segtrain.model.fast import FastEngine
 from segtrain.model.spec import ModelSpec
 from segtrain.model.stock import StockEngine
 from segtrain.model.transform import TrainedTransform
 from segtrain.pictures.preprocess import RGB
+from segtrain.runtime.console import log, some
+from segtrain.structures import Size
 
 _POOLED_LEVELS = 2, 3, 4, 5  # of the feature pyramid
 _STAGES_FROM_TOP = (("layer4",), ("layer3",), ("layer2",), ("layer1",), ("conv1", "bn1"))
 
 
 def new_model(spec: ModelSpec) -> MaskRCNN:
-    """The model with torchvision's random initial weights."""
+    """The model with torchvision's random initial weights. Its own forward pass never runs the outline head."""
     builder = getattr(detection, spec.name)
     model = builder(weights=None, weights_backbone=None, **spec.stock_options())
     return _fitted(model, spec)
@@ -42,13 +46,36 @@ def engine_for(name: str, model: MaskRCNN, spec: ModelSpec, device: torch.device
     return (FastEngine if name == "fast" else StockEngine)(model.to(device), spec)
 
 
+def warn_of_stock_forward_pass(spec: ModelSpec, user: str) -> None:
+    """`user` is what will run the model through torchvision's own code."""
+    if spec.pixel_labels:
+        names = some(spec.pixel_classes)
+        log.warning(f"{user} does not run the outline head, and so will find little or nothing of: {names}.")
+    elif spec.outline_head:
+        log.warning(f"{user} does not run the outline head, so its masks are coarser than those that were scored.")
+
+
+class _MaskPool(MultiScaleRoIAlign):
+    """Stock's, with the spec's bins and margin. Stock's own loss knows of no margin, so it trains without."""
+
+    def __init__(self, stock: MultiScaleRoIAlign, spec: ModelSpec) -> None:
+        super().__init__(stock.featmap_names, spec.mask_pool, stock.sampling_ratio)
+        self.margin = spec.mask_margin
+
+    def forward(self, x: dict[str, Tensor], boxes: list[Tensor], image_shapes: list[Size]) -> Tensor:
+        return super().forward(x, boxes if self.training else [grown(own, self.margin) for own in boxes], image_shapes)
+
+
 def _fitted(model: MaskRCNN, spec: ModelSpec) -> MaskRCNN:
     model.rpn.anchor_generator = AnchorGenerator(**spec.stock_anchors())
-    model.transform = TrainedTransform(spec.preprocess)
+    model.transform = TrainedTransform(spec.preprocess, spec.mask_margin)
+    model.roi_heads.mask_roi_pool = _MaskPool(model.roi_heads.mask_roi_pool, spec)
     # Stock guesses these from its first picture, and is wrong ever after if that is under 68 pixels high.
     for pool in (model.roi_heads.box_roi_pool, model.roi_heads.mask_roi_pool):
         pool.scales = [2.0**-level for level in _POOLED_LEVELS]
         pool.map_levels = LevelMapper(_POOLED_LEVELS[0], _POOLED_LEVELS[-1])
+    if spec.outline_head:
+        model.add_module(outline.NAME, outline.OutlineHead(len(spec.class_names), len(spec.pixel_labels)))
     body = model.backbone.body
     trained = {name for stage in _STAGES_FROM_TOP[: spec.trainable_layers] for name in stage}
     for name, stage in body.items():

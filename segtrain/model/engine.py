@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,12 +15,13 @@ from segtrain.model.spec import Limits, ModelSpec
 
 @dataclass(frozen=True)
 class Detections:
-    """One image's raw output, on the host, best first: boxes [D, 4], labels [D], scores [D], grids [D, 28, 28]."""
+    """One image's objects as the network gives them, on the host, best first."""
 
-    boxes: np.ndarray
-    labels: np.ndarray
-    scores: np.ndarray
-    grids: np.ndarray
+    boxes: np.ndarray  # [D, 4]
+    labels: np.ndarray  # [D]
+    scores: np.ndarray  # [D]
+    grids: np.ndarray  # [D, G, G], the masks' probabilities
+    blends: np.ndarray  # [D, K, G, G], their weights on the outline head's bases; K is 0 without one
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -31,6 +33,14 @@ class Detections:
     def joined(parts: list["Detections"]) -> "Detections":
         whole = Detections(*map(np.concatenate, zip(*(vars(part).values() for part in parts))))
         return whole[np.argsort(-whole.scores, kind="stable")]
+
+
+class Output(NamedTuple):
+    """All that the network gives for one image of h x w pixels."""
+
+    found: Detections
+    bases: np.ndarray  # [h, w, K]
+    class_maps: np.ndarray  # [h, w, classes taken from the pixels], probabilities
 
 
 class Engine(nn.Module, ABC):
@@ -51,16 +61,13 @@ class Engine(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """The five losses, under stock torchvision's names."""
+        """Stock torchvision's five losses, under its names, and those of what the spec adds."""
 
     @abstractmethod
-    def detect(self, batch: Batch, limits: Limits) -> list[Detections]:
+    def detect(self, batch: Batch, limits: Limits) -> list[Output]:
         """Each image's objects, in the pixels of the batch."""
 
     def normalised(self, batch: Batch) -> Tensor:
         """float32 [B, C, H, W], channels last, with zeros in the padding."""
-        _, height, width, _ = batch.images.shape
-        rows = torch.arange(height, device=self.device) < batch.sizes[:, :1]
-        columns = torch.arange(width, device=self.device) < batch.sizes[:, 1:]
-        images = (batch.images - self.mean).div_(self.std).mul_(rows[:, :, None, None] & columns[:, None, :, None])
+        images = (batch.images - self.mean).div_(self.std).mul_(batch.inside()[..., None])
         return images.permute(0, 3, 1, 2)

@@ -1,5 +1,8 @@
 """The fast engine: stock Mask R-CNN's mathematics, batched, in plain PyTorch."""
 
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -8,16 +11,22 @@ from torchvision.models.detection import MaskRCNN
 from segtrain.batch import Batch
 from segtrain.errors import SegtrainError
 from segtrain.model import boxes as box_ops
-from segtrain.model import heads, mask_geometry, rpn
+from segtrain.model import heads, mask_geometry, outline, rpn
 from segtrain.model.backbone import FoldedBackbone
-from segtrain.model.engine import Detections, Engine
-from segtrain.model.matching import Chosen, choose
+from segtrain.model.engine import Detections, Engine, Output
+from segtrain.model.matching import Chosen, choose, with_true_boxes
 from segtrain.model.pooling import Pyramid
 from segtrain.model.spec import Limits, ModelSpec
+from segtrain.runtime.devices import autocast
 from segtrain.structures import round_up
 
 MASKS_AT_ONCE_ON_GPU, MASKS_AT_ONCE_ON_CPU = 1024, 32  # This bounds memory, and on a CPU it stays in the cache.
 ROI_MULTIPLE_ON_GPU = 32
+
+
+class Features(NamedTuple):
+    pyramid: Pyramid
+    maps: outline.Maps | None  # if the model has an outline head
 
 
 class FastEngine(Engine):
@@ -29,65 +38,125 @@ class FastEngine(Engine):
         self.like_gpu = self.device.type != "cpu" if like_gpu is None else like_gpu
         self.backbone = FoldedBackbone(model.backbone)
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        return self.losses(batch, *self.propose(batch, self.spec.proposals))
+    @property
+    def outline_head(self) -> outline.OutlineHead:
+        return getattr(self.model, outline.NAME)
 
-    def propose(self, batch: Batch, count: int) -> tuple[Pyramid, Tensor, Tensor]:
-        """The features, the proposals [B, P, 4], and which of those [B, P] are not padding."""
-        pyramid = Pyramid(self.backbone(self.normalised(batch)))
-        return pyramid, *rpn.propose(self.model.rpn, pyramid, self._anchors(pyramid), batch.sizes, count, self.like_gpu)
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        features = self.features(batch)
+        return self.losses(batch, features, *self.propose(batch, features.pyramid, self.spec.proposals))
+
+    def features(self, batch: Batch) -> Features:
+        stem, levels = self.backbone(self.normalised(batch))
+        return Features(Pyramid(levels), self.outline_head(stem, levels[0]) if self.spec.outline_head else None)
+
+    def propose(self, batch: Batch, pyramid: Pyramid, count: int) -> tuple[Tensor, Tensor]:
+        """The proposals [B, P, 4], and which of those [B, P] are not padding."""
+        return rpn.propose(self.model.rpn, pyramid, self._anchors(pyramid), batch.sizes, count, self.like_gpu)
 
     def losses(
-        self, batch: Batch, pyramid: Pyramid, proposals: Tensor, real: Tensor, shuffle: bool = True
+        self, batch: Batch, features: Features, proposals: Tensor, real: Tensor, shuffle: bool = True
     ) -> dict[str, Tensor]:
-        region, roi_heads = self.model.rpn, self.model.roi_heads
+        region, roi_heads, spec, pyramid = self.model.rpn, self.model.roi_heads, self.spec, features.pyramid
         anchors = self._anchors(pyramid)
         sampled = choose(anchors[None], None, batch, region.proposal_matcher, region.fg_bg_sampler, shuffle)
-        candidates, real = torch.cat((proposals, batch.boxes), 1), torch.cat((real, batch.labels > 0), 1)
-        chosen = choose(candidates, real, batch, roi_heads.proposal_matcher, roi_heads.fg_bg_sampler, shuffle)
-        rois, truth = box_ops.take(candidates, chosen.index), box_ops.take(batch.boxes, chosen.truth)
+        candidates, real = with_true_boxes(proposals, real, batch, jittered=spec.balanced_rois)
+        matcher, sampler = roi_heads.proposal_matcher, roi_heads.fg_bg_sampler
+        chosen = choose(candidates, real, batch, matcher, sampler, shuffle, spec.balanced_rois)
+        rois, true_boxes = box_ops.take(candidates, chosen.index), box_ops.take(batch.boxes, chosen.truth)
         labels = batch.labels.gather(1, chosen.truth) * chosen.positive
-        image, slot = self._mask_slots(chosen)
 
+        image, slot = self._mask_slots(chosen)
+        truth = mask_geometry.RoiTruth(
+            rois=box_ops.grown(rois[image, slot], spec.mask_margin),
+            image=image,
+            boxes=true_boxes[image, slot],
+            layout=batch.mask_layout[image, chosen.truth[image, slot]],
+            pixels=batch.mask_pixels,
+        )
         patches, for_boxes, for_masks = pyramid.gather(
             pyramid.patch_taps(sampled.index.flatten() // rpn.RATIOS, _image_of(sampled.index)),
             pyramid.roi_taps(rois.flatten(0, 1), _image_of(labels), heads.BOX_BINS),
-            pyramid.roi_taps(rois[image, slot], image, heads.MASK_BINS),
+            pyramid.roi_taps(truth.rois, image, spec.mask_pool),
         )
-
-        features = heads.box_features(roi_heads, for_boxes)
-        classifier = F.cross_entropy(heads.class_logits(roi_heads, features), labels.flatten(), reduction="none")
-        deltas = heads.box_deltas(roi_heads, features, labels.flatten()).view_as(rois)
-
-        layout = batch.mask_layout[image, chosen.truth[image, slot]]
-        wanted = mask_geometry.targets(batch.mask_pixels, layout, truth[image, slot], rois[image, slot])
-        logits = heads.mask_logits(roi_heads, for_masks, labels[image, slot])
-        per_mask = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean((1, 2))
-        counted = chosen.positive[image, slot]
-        return {
-            "loss_classifier": chosen.mean(classifier.view_as(labels)),
-            "loss_box_reg": chosen.box_loss(deltas, box_ops.encode(truth, rois, roi_heads.box_coder.weights)),
-            "loss_mask": (per_mask * counted).sum() / counted.sum().clamp(min=1),
-            **rpn.losses(region, patches, sampled, anchors, batch.boxes),
-        }
+        losses = self._box_losses(for_boxes, chosen, rois, true_boxes, labels)
+        losses |= self._mask_losses(for_masks, truth, labels[image, slot], features.maps)
+        losses |= rpn.losses(region, patches, sampled, anchors, batch.boxes)
+        if features.maps:
+            losses["loss_semantic"] = outline.semantic_loss(self.outline_head.semantic(pyramid.levels), batch)
+        if features.maps and spec.pixel_labels:
+            losses["loss_class_maps"] = outline.class_map_loss(features.maps.classes, batch)
+        return losses
 
     @torch.no_grad()
-    def detect(self, batch: Batch, limits: Limits) -> list[Detections]:
-        roi_heads = self.model.roi_heads
-        pyramid, proposals, real = self.propose(batch, limits.proposals)
-        (pooled,) = pyramid.gather(pyramid.roi_taps(proposals.flatten(0, 1), _image_of(real), heads.BOX_BINS))
-        features = heads.box_features(roi_heads, pooled)
-        image, boxes, labels, scores = heads.best_boxes(roi_heads, features, proposals, real, batch.sizes, limits)
+    def detect(self, batch: Batch, limits: Limits) -> list[Output]:
+        pyramid, maps = self.features(batch)
+        image, boxes, labels, scores = self._best_boxes(batch, pyramid, limits)
+        grids = self._mask_grids(pyramid, image, boxes, labels)
+        owner, *arrays = (tensor.cpu().numpy() for tensor in (image, boxes, labels, scores, grids[:, 0], grids[:, 1:]))
+        bases = class_maps = np.zeros((*batch.images.shape[:3], 0), np.float32)
+        if maps:
+            bases, class_maps = maps.bases.cpu().numpy(), maps.classes.sigmoid().cpu().numpy()
+        return [
+            Output(Detections(*arrays)[owner == i], bases[i, :height, :width], class_maps[i, :height, :width])
+            for i, (height, width) in enumerate(batch.sizes.cpu().numpy())
+        ]
 
-        grids = [boxes.new_zeros(0, mask_geometry.GRID, mask_geometry.GRID)]
+    def _box_losses(
+        self, pooled: Tensor, chosen: Chosen, rois: Tensor, true_boxes: Tensor, labels: Tensor
+    ) -> dict[str, Tensor]:
+        """For `rois` and their `true_boxes` [B, S, 4], with `labels` [B, S] that are 0 for background."""
+        roi_heads, weights = self.model.roi_heads, self.model.roi_heads.box_coder.weights
+        hidden = heads.box_features(roi_heads, pooled)
+        deltas = heads.box_deltas(roi_heads, hidden, labels.flatten()).view_as(rois)
+        losses, fit = {"loss_box_reg": chosen.box_loss(deltas, box_ops.encode(true_boxes, rois, weights))}, None
+        if self.spec.quality_scores:
+            ious = box_ops.paired_iou(box_ops.decode(deltas, rois, weights), true_boxes)
+            losses["loss_box_iou"], fit = _mean_where(chosen.positive, 1 - ious), ious.detach().flatten()
+        classifier = heads.class_losses(heads.class_logits(roi_heads, hidden), labels.flatten(), fit)
+        return {"loss_classifier": chosen.mean(classifier.view_as(labels))} | losses
+
+    def _mask_losses(
+        self, pooled: Tensor, truth: mask_geometry.RoiTruth, labels: Tensor, maps: outline.Maps | None
+    ) -> dict[str, Tensor]:
+        """RoIs whose `labels` [R] are 0 are idle."""
+        hidden = heads.mask_features(self.model.roi_heads, pooled)
+        logits = heads.mask_logits(self.model.roi_heads, hidden, labels)
+        wanted = mask_geometry.targets(truth, logits.shape[1])
+        each = {"loss_mask": F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean((1, 2))}
+        if maps:
+            blends = self.outline_head.to_blends(hidden).float()
+            with autocast(self.device, torch.float32):
+                each["loss_outline"] = outline.outline_losses(logits, blends, maps.bases, truth)
+        return {name: _mean_where(labels > 0, values) for name, values in each.items()}
+
+    def _best_boxes(self, batch: Batch, pyramid: Pyramid, limits: Limits) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Image [D], box [D, 4], label [D] and score [D], of the classes that are not taken from the pixels."""
+        roi_heads = self.model.roi_heads
+        if len(self.spec.pixel_labels) == len(self.spec.class_names):
+            nothing = self.mean.new_zeros(0)
+            return nothing.long(), nothing.view(0, 4), nothing.long(), nothing
+        proposals, real = self.propose(batch, pyramid, limits.proposals)
+        (pooled,) = pyramid.gather(pyramid.roi_taps(proposals.flatten(0, 1), _image_of(real), heads.BOX_BINS))
+        hidden = heads.box_features(roi_heads, pooled)
+        return heads.best_boxes(roi_heads, hidden, proposals, real, batch.sizes, limits, self.spec.pixel_labels)
+
+    def _mask_grids(self, pyramid: Pyramid, image: Tensor, boxes: Tensor, labels: Tensor) -> Tensor:
+        """[D, 1 + K, G, G]: each mask's probabilities, and then its blends."""
+        roi_heads, spec = self.model.roi_heads, self.spec
+        rois, cells = box_ops.grown(boxes, spec.mask_margin), 2 * spec.mask_pool
+        grids = [boxes.new_zeros(0, 1 + outline.BASES * spec.outline_head, cells, cells)]
         at_once = MASKS_AT_ONCE_ON_GPU if self.like_gpu else MASKS_AT_ONCE_ON_CPU
         for first in range(0, len(boxes), at_once):
             count = min(at_once, len(boxes) - first)
             part = (first + torch.arange(self._padded(count), device=self.device)).clamp(max=len(boxes) - 1)
-            (pooled,) = pyramid.gather(pyramid.roi_taps(boxes[part], image[part], heads.MASK_BINS))
-            grids.append(heads.mask_logits(roi_heads, pooled, labels[part])[:count].sigmoid())
-        owner, *arrays = (tensor.cpu().numpy() for tensor in (image, boxes, labels, scores, torch.cat(grids)))
-        return [Detections(*arrays)[owner == i] for i in range(len(batch))]
+            (pooled,) = pyramid.gather(pyramid.roi_taps(rois[part], image[part], spec.mask_pool))
+            hidden = heads.mask_features(roi_heads, pooled)
+            layers = [heads.mask_logits(roi_heads, hidden, labels[part]).sigmoid()[:, None]]
+            if spec.outline_head:
+                layers.append(self.outline_head.to_blends(hidden).float())
+            grids.append(torch.cat(layers, 1)[:count])
+        return torch.cat(grids)
 
     def _anchors(self, pyramid: Pyramid) -> Tensor:
         return rpn.anchors(self.model.rpn.anchor_generator, pyramid.grids, self.device)
@@ -105,6 +174,10 @@ class FastEngine(Engine):
     def _padded(self, rois: int) -> int:
         """cuDNN tunes each shape anew, so a GPU sees only a few counts of RoIs."""
         return round_up(rois, ROI_MULTIPLE_ON_GPU) if self.like_gpu else rois
+
+
+def _mean_where(counted: Tensor, values: Tensor) -> Tensor:
+    return (values * counted).sum() / counted.sum().clamp(min=1)
 
 
 def _image_of(slots: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from segtrain.model import boxes as box_ops
 from segtrain.model.spec import Limits
 from segtrain.runtime.devices import autocast
 
-BOX_BINS, MASK_BINS = 7, 14
+BOX_BINS = 7
+QUALITY_IOUS, LEAST_QUALITY = (0.3, 0.9), 0.1  # A box's class is wanted at 0 and at 1 for these IoUs, and in between.
 LEAST_SIDE = 1e-2  # of a detection, in pixels, as in stock
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
@@ -43,20 +44,45 @@ def box_deltas(heads: RoIHeads, features: Tensor, labels: Tensor) -> Tensor:
     return (weight * features[:, None]).sum(-1) + layer.bias.view(-1, 4).index_select(0, labels)
 
 
-def mask_logits(heads: RoIHeads, pooled: Tensor, labels: Tensor) -> Tensor:
-    """Pooled RoIs [R, 14, 14, C] to float32 [R, 28, 28], for each RoI's label [R]."""
-    predictor = heads.mask_predictor
-    hidden = predictor.conv5_mask(heads.mask_head(pooled.permute(0, 3, 1, 2))).relu_().permute(0, 2, 3, 1)
+def class_losses(logits: Tensor, labels: Tensor, fit: Tensor | None) -> Tensor:
+    """Cross-entropy [R]. Given the IoU [R] of each regressed box, a poor box counts in part as background.
+
+    A score then ranks boxes by how well they fit, as in Li et al. 2020 (generalised focal loss).
+    """
+    log_scores = logits.log_softmax(-1)
+    own = log_scores.gather(1, labels[:, None])[:, 0]
+    if fit is None:
+        return -own
+    low, high = QUALITY_IOUS
+    return -torch.lerp(log_scores[:, 0], own, ((fit - low) / (high - low)).clamp(LEAST_QUALITY, 1))
+
+
+def mask_features(heads: RoIHeads, pooled: Tensor) -> Tensor:
+    """Pooled RoIs [R, P, P, C] to the mask head's last hidden layer, [R, C, 2 * P, 2 * P]."""
+    return heads.mask_predictor.conv5_mask(heads.mask_head(pooled.permute(0, 3, 1, 2))).relu_()
+
+
+def mask_logits(heads: RoIHeads, features: Tensor, labels: Tensor) -> Tensor:
+    """`mask_features` [R, C, G, G] to float32 [R, G, G], for each RoI's label [R]."""
+    predictor, hidden = heads.mask_predictor, features.permute(0, 2, 3, 1)
     weight = predictor.mask_fcn_logits.weight.flatten(1).index_select(0, labels)
     logits = (hidden * weight.to(hidden.dtype)[:, None, None]).sum(-1)
     return logits.float() + predictor.mask_fcn_logits.bias.index_select(0, labels)[:, None, None]
 
 
 def best_boxes(
-    heads: RoIHeads, features: Tensor, proposals: Tensor, real: Tensor, sizes: Tensor, limits: Limits
+    heads: RoIHeads,
+    features: Tensor,
+    proposals: Tensor,
+    real: Tensor,
+    sizes: Tensor,
+    limits: Limits,
+    unwanted_labels: tuple[int, ...],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Stock's detections from `proposals` [B, P, 4]: image [D], box [D, 4], label [D] and score [D], best first."""
     scores = F.softmax(class_logits(heads, features), -1).view(*real.shape, -1)
+    for unwanted in unwanted_labels:
+        scores[..., unwanted] = 0
     image, proposal, label = ((scores[..., 1:] > limits.min_score) & real[..., None]).nonzero().unbind(1)
     label = label + 1
     deltas = box_deltas(heads, features[image * real.shape[1] + proposal], label)

@@ -11,6 +11,7 @@ from segtrain.batch import IGNORE_STRIDE, Batch
 from segtrain.model import boxes as box_ops
 
 PAIRS_AT_ONCE = 2**22  # IoUs held for each image
+JITTERED_COPIES, JITTER = 2, (0.04, 0.18)  # of each true box; the spread of its edges, as shares of its sides
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,12 @@ def choose(
     matcher: Matcher,
     sampler: BalancedPositiveNegativeSampler,
     shuffle: bool,
+    balanced: bool = False,
 ) -> Chosen:
     """Match `candidates` [B or 1, N, 4], of which `real` [B, N] are not padding, and sample as stock does.
 
     Without `shuffle` the first candidates are taken, which lets another implementation take the same.
+    With `balanced`, the positives of a large object or a common class do not crowd the others out.
     """
     best, truth, closest = _match(candidates, batch.boxes, matcher.allow_low_quality_matches)
     positive = (best >= matcher.high_threshold) | closest
@@ -54,10 +57,29 @@ def choose(
     count = best.shape[1]
     slots = sampler.batch_size_per_image
     keys = torch.rand_like(best) if shuffle else torch.linspace(1, 0, count, device=best.device).expand_as(best)
-    top, winners = keys.masked_fill(~positive, -1).topk(min(int(slots * sampler.positive_fraction), count))
+    positive_keys = keys
+    if balanced:  # Weighted sampling, as a race of exponential times (Efraimidis and Spirakis 2006).
+        positive_keys = 1 / (1 - keys.log() * _crowding(truth, positive, batch.labels))
+    top, winners = positive_keys.masked_fill(~positive, -1).topk(min(int(slots * sampler.positive_fraction), count))
     priority = keys.masked_fill(~negative, -1).scatter_reduce(1, winners, torch.where(top < 0, top, top + 2), "amax")
     priority, index = priority.topk(min(slots, count))
     return Chosen(index, truth.gather(1, index), priority >= 2, priority >= 0)
+
+
+def with_true_boxes(proposals: Tensor, real: Tensor, batch: Batch, jittered: bool) -> tuple[Tensor, Tensor]:
+    """The candidates [B, N, 4] for the RoI heads, and which [B, N] are real.
+
+    `jittered` adds noisy copies of the true boxes, for the objects that the RPN has not learned to propose.
+    """
+    boxes, are_real = [proposals, batch.boxes], [real, batch.labels > 0]
+    if jittered:
+        copies = batch.boxes.repeat(1, JITTERED_COPIES, 1)
+        sides = (copies[..., 2:] - copies[..., :2]).repeat(1, 1, 2)
+        noise = torch.randn_like(copies) * torch.empty_like(copies[..., :1]).uniform_(*JITTER)
+        copies = box_ops.clip(copies + sides * noise, batch.sizes[:, None])
+        boxes.append(copies)
+        are_real.append(box_ops.at_least(copies, 1))  # which padding never is
+    return torch.cat(boxes, 1), torch.cat(are_real, 1)
 
 
 def on_ignored(boxes: Tensor, ignored: Tensor) -> Tensor:
@@ -69,6 +91,14 @@ def on_ignored(boxes: Tensor, ignored: Tensor) -> Tensor:
     x1, y1 = cells[..., 2].ceil().long().clamp(0, width), cells[..., 3].ceil().long().clamp(0, height)
     a, b, c, d = (table.gather(1, y * (width + 1) + x) for y, x in ((y1, x1), (y0, x0), (y0, x1), (y1, x0)))
     return 2 * (a + b - c - d) > (x1 - x0) * (y1 - y0)
+
+
+def _crowding(truth: Tensor, positive: Tensor, labels: Tensor) -> Tensor:
+    """[B, N]: the square root of the positives of each candidate's object, times the objects of that object's class."""
+    positives = torch.zeros_like(labels).scatter_add_(1, truth, positive.long())
+    in_order = labels.sort().values
+    classmates = torch.searchsorted(in_order, labels, right=True) - torch.searchsorted(in_order, labels)
+    return (positives * classmates).clamp(min=1).sqrt().gather(1, truth)
 
 
 def _match(candidates: Tensor, truth: Tensor, find_closest: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -42,11 +42,12 @@ def both_steps(
     model: MaskRCNN, spec: ModelSpec, batch: Batch, dtype: torch.dtype = torch.float32, like_gpu: bool | None = None
 ) -> tuple[Step, Step]:
     """One training step of the fast engine, computing in `dtype`, and one of stock torchvision in float32."""
-    spec = replace(spec, mask_rois=spec.box_rois)
+    spec = replace(spec.as_stock(), mask_rois=spec.box_rois, mask_margin=0.0)
     fast = FastEngine(copy.deepcopy(model), spec, like_gpu).train()
     with autocast(fast.device, dtype):
-        pyramid, proposals, real = fast.propose(batch, spec.proposals)
-        losses = fast.losses(batch, pyramid, proposals, real, shuffle=False)
+        features = fast.features(batch)
+        proposals, real = fast.propose(batch, features.pyramid, spec.proposals)
+        losses = fast.losses(batch, features, proposals, real, shuffle=False)
     ours = _step(fast.model, losses)
 
     stock = StockEngine(copy.deepcopy(model), spec).train()

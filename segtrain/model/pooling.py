@@ -76,9 +76,9 @@ def sample_points(start: Tensor, length: Tensor, bins: int) -> Tensor:
 
 
 def neighbours(points: Tensor) -> Taps:
-    """Linear interpolation at points [R, bins, SAMPLES], averaged over each bin, as taps [R, bins, 2 * SAMPLES]."""
-    low = points.floor()
-    return Taps(torch.cat((low, low + 1), -1).long(), torch.cat((low + 1 - points, points - low), -1) / SAMPLES)
+    """Linear interpolation at points [R, bins, S], averaged over each bin, as taps [R, bins, 2 * S]."""
+    low, samples = points.floor(), points.shape[-1]
+    return Taps(torch.cat((low, low + 1), -1).long(), torch.cat((low + 1 - points, points - low), -1) / samples)
 
 
 def zero_padded(index: Tensor, weights: Tensor | float, length: Tensor) -> Taps:

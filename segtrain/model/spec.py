@@ -1,12 +1,13 @@
 """Everything, besides its weights, that makes one trained model what it is."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from segtrain.batch import NO_MAPS, WantedMaps
 from segtrain.pictures.preprocess import Preprocess
 from segtrain.structures import Resize, round_up
 
-STOCK_DETECTIONS = 100
+STOCK_DETECTIONS, STOCK_MASK_POOL = 100, 14
 LOWEST_SCORE = 0.05  # stock torchvision's, and what AP is measured down to
 PROPOSALS_PER_DETECTION = 3
 ROOM_FOR_MISTAKES = 1.2  # detections for each object of the fullest picture
@@ -42,7 +43,31 @@ class ModelSpec:
     preprocess: Preprocess = Preprocess(Resize(long_side=1333, short_side=800))  # noqa: RUF009 (it is immutable)
     tile_size: int | None = None  # pictures larger than this, once resized, are tiled
     tile_overlap: int = 0
-    cut_labels: tuple[int, ...] = ()  # of long classes, whose pieces are joined across tiles
+    cut_labels: tuple[int, ...] = ()  # of long classes, which training's crops cut into pieces
+    mask_pool: int = STOCK_MASK_POOL  # bins along a side of a mask RoI; the mask's grid has twice as many cells
+    mask_margin: float = 0.0  # a mask RoI is its box grown by this share on each side
+    # The fast engine alone has the rest.
+    outline_head: bool = False
+    pixel_labels: tuple[int, ...] = ()  # of classes whose objects are the connected parts of the head's class maps
+    balanced_rois: bool = False  # training shares its RoIs more evenly among objects and classes
+    quality_scores: bool = False  # a score says how well the box and the mask fit, besides how sure the class is
+
+    def as_stock(self) -> "ModelSpec":
+        """What torchvision's own forward pass makes of the model."""
+        return replace(self, outline_head=False, pixel_labels=(), balanced_rois=False, quality_scores=False)
+
+    @property
+    def wanted_maps(self) -> WantedMaps:
+        return WantedMaps(len(self.class_names), self.pixel_labels) if self.outline_head else NO_MAPS
+
+    @property
+    def pixel_classes(self) -> list[str]:
+        return [self.class_names[label - 1] for label in self.pixel_labels]
+
+    @property
+    def joined_labels(self) -> tuple[int, ...]:
+        """Of the classes that are detected in pieces, which are joined across tiles."""
+        return tuple(label for label in self.cut_labels if label not in self.pixel_labels)
 
     def limits(self, detections: int | None = None, proposals: int | None = None) -> Limits:
         """The model's own, or others. More detections than it was planned for need more proposals."""
@@ -73,6 +98,9 @@ class ModelSpec:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "ModelSpec":
         return cls(**{**values, "preprocess": Preprocess.from_dict(values["preprocess"])})
+
+
+STOCK = ModelSpec([])
 
 
 def detection_limit(most_objects: int) -> int:

@@ -4,16 +4,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.roi_heads import RoIHeads
 from torchvision.models.detection.rpn import RegionProposalNetwork
 
 from segtrain.batch import Batch
-from segtrain.model.engine import Detections, Engine
+from segtrain.model.engine import Detections, Engine, Output
 from segtrain.model.matching import on_ignored
-from segtrain.model.spec import Limits
+from segtrain.model.spec import Limits, ModelSpec
 
 Losses = dict[str, Tensor]
 
@@ -72,6 +74,9 @@ class StockRoIHeads(RoIHeads):
 
 
 class StockEngine(Engine):
+    def __init__(self, model: MaskRCNN, spec: ModelSpec) -> None:
+        super().__init__(model, spec.as_stock())
+
     def forward(self, batch: Batch) -> Losses:
         rpn = StockRpn(self.model.rpn, self.spec.proposals, batch.ignored)
         heads = StockRoIHeads(self.model.roi_heads, self.spec.limits(), batch.ignored)
@@ -79,11 +84,15 @@ class StockEngine(Engine):
         return losses
 
     @torch.no_grad()
-    def detect(self, batch: Batch, limits: Limits) -> list[Detections]:
+    def detect(self, batch: Batch, limits: Limits) -> list[Output]:
         rpn, heads = StockRpn(self.model.rpn, limits.proposals, None), StockRoIHeads(self.model.roi_heads, limits, None)
         found, _ = self.run(batch, rpn, heads)
-        fields = [(one["boxes"], one["labels"], one["scores"], one["masks"][:, 0]) for one in found]
-        return [Detections(*(tensor.cpu().numpy() for tensor in one)) for one in fields]
+        outputs = []
+        for one, size in zip(found, batch.sizes.tolist()):
+            boxes, labels, scores, masks = (one[key].cpu().numpy() for key in ("boxes", "labels", "scores", "masks"))
+            no_maps = np.zeros((*size, 0), np.float32)
+            outputs.append(Output(Detections(boxes, labels, scores, masks[:, 0], masks[:, :0]), no_maps, no_maps))
+        return outputs
 
     def run(
         self, batch: Batch, rpn: StockRpn, heads: StockRoIHeads, targets: Any = None, proposals: Any = None

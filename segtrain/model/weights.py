@@ -17,6 +17,8 @@ from torchvision.models import get_model_weights
 from torchvision.models.detection import MaskRCNN
 
 from segtrain.errors import BadFile, OutOfMemory, SegtrainError
+from segtrain.model import outline
+from segtrain.model.spec import STOCK, ModelSpec
 from segtrain.pictures.preprocess import RGB
 from segtrain.runtime.console import log, some
 
@@ -25,6 +27,7 @@ PUBLISHED = "coco", "imagenet", "none"  # the starts that are not files
 FIRST_CONV = "backbone.body.conv1.weight"
 ANSWER_SECONDS = 5
 _CLASS_LAYERS = ("roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits.")
+_OUTLINE, _CLASS_MAPS, _SEMANTIC = (f"{outline.NAME}.{layer}" for layer in ("", "to_classes.", "to_semantic."))
 _OFFLINE = "Run `segtrain download` where there is a network and copy the caches over, or set model.weights=FILE."
 
 
@@ -36,7 +39,8 @@ class Start:
     weights: dict[str, Tensor] = field(default_factory=dict)
     frozen_norm: bool = True
     norm_eps: float = 1e-5
-    class_names: list[str] | None = None  # if it is known what its predictors stand for
+    spec: ModelSpec | None = None  # if it is a segtrain checkpoint
+    mask_settings: dict[str, Any] = field(default_factory=dict)  # that segtrain's export for torchvision records
 
     @property
     def channels(self) -> int | None:
@@ -45,6 +49,11 @@ class Start:
     @property
     def has_heads(self) -> bool:
         return any(key.startswith("roi_heads.") for key in self.weights)
+
+    @property
+    def heads(self) -> ModelSpec | None:
+        """What its heads were trained as, if it has any."""
+        return (self.spec or replace(STOCK, **self.mask_settings)) if self.has_heads else None
 
 
 def settle_choice(choice: str, model_name: str) -> str:
@@ -74,32 +83,42 @@ def published(choice: str, model_name: str) -> Start:
 
 def from_state_dict(source: str, weights: Any) -> Start:
     """The start for a Mask R-CNN's state dict, or a ResNet-50's, bare or inside another trainer's checkpoint."""
+    mask_settings = {}
     if isinstance(weights, Mapping):
+        mask_settings = {key: weights[key] for key in ("mask_pool", "mask_margin") if key in weights}
         weights = next((weights[key] for key in ("model", "state_dict", "model_state_dict") if key in weights), weights)
     if not isinstance(weights, Mapping) or not weights or not all(isinstance(v, Tensor) for v in weights.values()):
         raise BadFile(source, "is neither a segtrain checkpoint nor a state dict. Give one of those as model.weights.")
     weights = {key.removeprefix("module."): value for key, value in weights.items()}
     if "conv1.weight" in weights:
         weights = {f"backbone.body.{key}": value for key, value in weights.items() if not key.startswith("fc.")}
-    return Start(source, weights)
+    return Start(source, weights, mask_settings=mask_settings)
 
 
-def load_start(model: MaskRCNN, start: Start, class_names: list[str]) -> None:
-    """Put `start` into a new model. Predictors for other classes are left as they are."""
+def load_start(model: MaskRCNN, start: Start, spec: ModelSpec) -> None:
+    """Put `start` into a new model. Predictors for other classes, and an outline head it lacks, stay as they are."""
     if start.source == "none":
         return
     weights, own = dict(start.weights), model.state_dict()
     logits = "roi_heads.box_predictor.cls_score.weight"
     same_count = logits in weights and weights[logits].shape == own[logits].shape
-    if start.source == "coco" or not same_count or start.class_names not in (None, class_names):
-        weights = {key: value for key, value in weights.items() if not key.startswith(_CLASS_LAYERS)}
+    same_classes = start.spec is None or start.spec.class_names == spec.class_names
+    left_out: tuple[str, ...] = ()
+    if start.source == "coco" or not same_count or not same_classes:
+        left_out += (*_CLASS_LAYERS, _CLASS_MAPS, _SEMANTIC)
+    if start.spec and start.spec.pixel_labels != spec.pixel_labels:
+        left_out += (_CLASS_MAPS,)
+    if not spec.outline_head:
+        left_out += (_OUTLINE,)
+    weights = {key: value for key, value in weights.items() if not key.startswith(left_out)}
     remedy = f"does not fit {type(model).__name__} as chosen by model=. Check model= and model.weights."
     try:
         missing, unexpected = model.load_state_dict(weights, strict=False)
     except RuntimeError:
         raise BadFile(start.source, f"has layers of other shapes, so it {remedy}") from None
     needed = "" if start.has_heads else "backbone.body."
-    wrong = unexpected + [key for key in missing if key.startswith(needed) and not key.startswith(_CLASS_LAYERS)]
+    may_be_new = *_CLASS_LAYERS, _OUTLINE
+    wrong = unexpected + [key for key in missing if key.startswith(needed) and not key.startswith(may_be_new)]
     if wrong:
         raise BadFile(start.source, f"differs in {some(wrong)}, so it {remedy}")
 

@@ -1,26 +1,27 @@
 """From an 8-bit picture to its objects at the original size. Validation, evaluate and predict all come here."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torchvision.ops import box_iou
 
 from segtrain.batch import Batch, Sample
 from segtrain.checkpoint import Checkpoint
 from segtrain.config.options import AUTO, Options
-from segtrain.model.build import engine_for, restored_model
-from segtrain.model.engine import Detections, Engine
-from segtrain.model.mask_geometry import paste
+from segtrain.model.build import engine_for, restored_model, warn_of_stock_forward_pass
+from segtrain.model.engine import Engine, Output
 from segtrain.model.spec import LOWEST_SCORE, PROPOSALS_PER_DETECTION, Limits, ModelSpec
 from segtrain.pictures.preprocess import Preprocess, resample
 from segtrain.prediction import joining, tiling
+from segtrain.prediction.class_maps import ClassMaps
+from segtrain.prediction.mirroring import averaged_with_mirror
+from segtrain.prediction.pasting import Paster
 from segtrain.runtime.devices import autocast, precision
 from segtrain.structures import Instances
 
 ROOM_IN_A_TILE, MOST_IN_A_TILE = 4, 2000  # A tile may be larger than any training image, so its limit is higher.
-SAME_OBJECT_IOU = 0.5  # between a box and one from the mirror image
 
 
 @dataclass(frozen=True)
@@ -64,34 +65,35 @@ class Detector:
         """`picture` is uint8 [H, W, C], as `preprocess.prepare` gives it."""
         size = picture.shape[0], picture.shape[1]
         scaled = self.spec.preprocess.resize.size(size)
-        to_original, far_corner = np.tile(np.divide(size, scaled)[::-1], 2), np.tile(size[::-1], 2)
+        paster = Paster(self.spec, size, scaled)
+        class_maps = ClassMaps(self.spec.pixel_labels, scaled)
         tiles = tiling.tiles(scaled, self.inference.tile_size, self.spec.tile_overlap)
         limits = self._tile_limits() if len(tiles) > 1 else self.inference.limits
-
-        def pasted(found: Detections) -> Instances:
-            boxes = np.minimum(found.boxes * to_original, far_corner).astype(np.float32)
-            masks = [paste(grid, box, size, self.spec.mask_geometry) for grid, box in zip(found.grids, boxes)]
-            return Instances(boxes, found.labels, masks, np.zeros(len(found), bool), found.scores)
 
         parts, pieces, hit_limit = [], [], False
         for tile in tiles:
             x0, y0, x1, y1 = tile.window
-            left, top, right, bottom = np.minimum(tile.window * to_original, far_corner).tolist()
-            found = self._one_pass(resample(picture, (y1 - y0, x1 - x0), (left, top, right, bottom)), limits)
+            left, top, right, bottom = paster.clipped(paster.to_original(np.array(tile.window))).tolist()
+            output = self._one_pass(resample(picture, (y1 - y0, x1 - x0), (left, top, right, bottom)), limits)
+            class_maps.add(output.class_maps, tile)
+            found = tiling.in_picture(output.found, tile)
+            pasted = partial(paster, bases=output.bases, window=tile.window)
             hit_limit |= len(found[found.scores > self.inference.limits.min_score]) >= limits.detections
-            is_cut = np.isin(found.labels, self.spec.cut_labels)
-            parts.append(tiling.claimed(found[~is_cut], tile))
-            cut, window = tiling.in_picture(found[is_cut], tile), (int(left), int(top), int(right), int(bottom))
+
+            is_cut = np.isin(found.labels, self.spec.joined_labels)
+            inner, rim = tiling.claimed(found[~is_cut], tile)
+            parts.append((pasted(inner), pasted(rim)))
+            cut, window = found[is_cut], (int(left), int(top), int(right), int(bottom))
             for mask, label, score, in_core in zip(
                 pasted(cut).masks, cut.labels, cut.scores, tiling.in_core(cut, tile)
             ):
                 pieces.append(joining.Piece(mask, int(label), float(score), window, bool(in_core)))
-        objects = Instances.joined([pasted(tiling.joined(parts)), joining.joined(pieces)])
+        objects = Instances.joined([tiling.joined(parts), joining.joined(pieces), class_maps.objects(size)])
         return Found(objects[objects.scores > self.inference.limits.min_score], hit_limit)
 
     def _tile_limits(self) -> Limits:
         limits, is_fixed = self.inference.limits, self.inference.fixed_proposals
-        if self.spec.cut_labels:  # Its tiles are as small as its crops, and weak pieces may join strong ones.
+        if self.spec.joined_labels:  # Its tiles are as small as its crops, and weak pieces may join strong ones.
             proposals = limits.proposals if is_fixed else min(limits.proposals, self.spec.proposals // 2)
             return Limits(proposals, limits.detections, min(limits.min_score, joining.LEAST_SCORE))
         detections = min(ROOM_IN_A_TILE * limits.detections, MOST_IN_A_TILE)
@@ -100,16 +102,16 @@ class Detector:
         proposals = max(limits.proposals, PROPOSALS_PER_DETECTION * detections)
         return replace(limits, detections=detections, proposals=proposals)
 
-    def _one_pass(self, image: np.ndarray, limits: Limits) -> Detections:
+    def _one_pass(self, image: np.ndarray, limits: Limits) -> Output:
         views, view_limits = [image], limits
         if self.inference.flip:  # A weak score in one view may still average to a good one.
             views, view_limits = [image, image[:, ::-1]], replace(limits, min_score=min(limits.min_score, LOWEST_SCORE))
         batch = Batch.of([Sample.unlabelled(view) for view in views]).to(self.engine.device)
         with autocast(self.engine.device, self.inference.dtype):
-            found, *mirrored = self.engine.detect(batch, view_limits)
+            output, *mirrored = self.engine.detect(batch, view_limits)
         if mirrored:
-            found = averaged_with_mirror(found, mirrored[0], image.shape[1])
-        return found[found.scores > limits.min_score][: limits.detections]
+            output = averaged_with_mirror(output, mirrored[0])
+        return output._replace(found=output.found[output.found.scores > limits.min_score][: limits.detections])
 
 
 def limits_for(spec: ModelSpec, options: Options) -> Limits:
@@ -132,32 +134,7 @@ def threshold_for(saved: Checkpoint, options: Options) -> float:
 
 def engine_of(checkpoint: Checkpoint, device: torch.device, engine: str | None = None) -> Engine:
     """A checkpoint's model, on the named engine or the one that trained it."""
-    model = restored_model(checkpoint.spec, checkpoint.model).requires_grad_(False)
+    model = restored_model(checkpoint.spec, checkpoint.weights).requires_grad_(False)
+    if engine == "torchvision":
+        warn_of_stock_forward_pass(checkpoint.spec, "model.engine=torchvision")
     return engine_for(engine or checkpoint.config["model.engine"], model, checkpoint.spec, device)
-
-
-def averaged_with_mirror(found: Detections, mirrored: Detections, width: int) -> Detections:
-    """Pairs that fit each other best are averaged. An object seen in one view only keeps half its score."""
-    boxes = mirrored.boxes[:, [2, 1, 0, 3]]
-    boxes[:, ::2] = width - boxes[:, ::2]
-    other = Detections(boxes, mirrored.labels, mirrored.scores, mirrored.grids[..., ::-1])
-    overlap = box_iou(torch.from_numpy(found.boxes), torch.from_numpy(boxes)).numpy()
-    overlap *= found.labels[:, None] == other.labels
-    overlap = np.pad(overlap, ((0, 1), (0, 1)))  # so that argmax has something to choose from
-    partner = overlap.argmax(1)
-    is_mutual = overlap.argmax(0)[partner] == np.arange(len(overlap))
-    paired = np.flatnonzero(is_mutual & (overlap.max(1) > SAME_OBJECT_IOU))
-
-    first, second = found[paired], other[partner[paired]]
-    parts = [
-        Detections(
-            boxes=(first.boxes + second.boxes) / 2,
-            labels=first.labels,
-            scores=(first.scores + second.scores) / 2,
-            grids=(first.grids + second.grids) / 2,
-        )
-    ]
-    for view, taken in ((found, paired), (other, partner[paired])):
-        alone = view[np.delete(np.arange(len(view)), taken)]
-        parts.append(replace(alone, scores=alone.scores / 2))
-    return Detections.joined(parts)

@@ -40,6 +40,8 @@ def as_torchvision(saved: Checkpoint, min_score: float) -> bytes:
         "options": spec.stock_options()
         | {"box_score_thresh": min_score, "image_mean": transform.image_mean, "image_std": transform.image_std},
         "anchors": spec.stock_anchors(),
+        "mask_pool": spec.mask_pool,
+        "mask_margin": spec.mask_margin,
     }
     written = io.BytesIO()
     torch.save(content | _description(saved), written)
@@ -52,7 +54,7 @@ def as_onnx(saved: Checkpoint, min_score: float) -> bytes:
         import onnxruntime
     except ImportError:
         raise SegtrainError("format=onnx needs more packages. Run: pip install onnx onnxruntime") from None
-    stock = restored_model(saved.spec, saved.model)
+    stock = restored_model(saved.spec.as_stock(), saved.model)
     stock.roi_heads.score_thresh = min_score
     model, written = _OneImage(stock).eval(), io.BytesIO()
     example = _example(saved)

@@ -7,7 +7,7 @@ import torch
 from torchvision.ops import batched_nms
 
 from segtrain.model.engine import Detections
-from segtrain.structures import Box, Size, round_up
+from segtrain.structures import Box, Instances, Size, round_up
 
 ALIGN = 64  # the coarsest stride: tiles that start on it see the features that one pass would
 
@@ -41,22 +41,21 @@ def in_core(found: Detections, tile: Tile) -> np.ndarray:
 
 
 def claimed(found: Detections, tile: Tile) -> tuple[Detections, Detections]:
-    """The tile's own objects, in the picture's coordinates: those well inside its core, and those on the rim.
+    """The tile's own, of detections in the picture's coordinates: those well inside its core, and those on the rim.
 
     Two tiles never agree exactly on a centre, so both report an object on the rim and `joined` keeps one.
     """
-    found = in_picture(found, tile)
     centre, slack = (found.boxes[:, :2] + found.boxes[:, 2:]) / 2, 2 + (found.boxes[:, 2:] - found.boxes[:, :2]) / 4
     depth = np.minimum(centre - tile.core[:2], tile.core[2:] - centre)
     inner = (depth > 2 * slack).all(1)
     return found[inner], found[~inner & (depth > -slack / 2).all(1)]
 
 
-def joined(parts: list[tuple[Detections, Detections]]) -> Detections:
-    rim = Detections.joined([rim for _, rim in parts])
+def joined(parts: list[tuple[Instances, Instances]]) -> Instances:
+    rim = Instances.joined([rim for _, rim in parts])
     boxes, scores = torch.from_numpy(rim.boxes).double(), torch.from_numpy(rim.scores).double()
     once = batched_nms(boxes, scores, torch.from_numpy(rim.labels), 0.5).numpy()
-    return Detections.joined([inner for inner, _ in parts] + [rim[once]])
+    return Instances.joined([inner for inner, _ in parts] + [rim[once]])
 
 
 def _spans(length: int, tile_size: int | None, overlap: int) -> list[tuple[int, int, float, float]]:

@@ -133,5 +133,10 @@ def _training_charts(progress: Progress) -> dict[str, str]:
             curves(losses, [key for key in losses[0] if key != "step"]), "step", "loss"
         )
     if len(progress.scores) > 1:
-        found["Validation AP"] = charts.lines(curves(progress.scores, ["mask_AP", "box_AP"]), "step", "AP")
+        keys = [
+            key
+            for key in ("mask_AP", "box_AP", "dice")
+            if all(dict(point)[key] is not None for point in progress.scores)
+        ]
+        found["Validation scores"] = charts.lines(curves(progress.scores, keys), "step", "score")
     return found

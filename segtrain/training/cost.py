@@ -6,15 +6,18 @@ from typing import Any
 import torch
 
 from segtrain.config.options import Options
-from segtrain.config.run_config import Precision
+from segtrain.config.run_config import ModelConfig, Precision
+from segtrain.model.spec import STOCK_MASK_POOL
 from segtrain.runtime import devices
 
 # GFLOP of a forward pass, counted from the layers' shapes.
 DENSE_PER_MEGAPIXEL = 375.0  # backbone, pyramid and RPN
+OUTLINE_PER_MEGAPIXEL = 12.0
 BOX_ROI, MASK_ROI = 0.028, 1.03
 # A training step, in forward passes. The backward pass costs two, but skips the RPN and the frozen stages.
 DENSE_PASSES, HEAD_PASSES = 2.3, 3
 STEP_OVERHEAD = 25.0  # the optimiser and all else that does not grow with the batch, as its worth in GFLOP
+MUON_STEP = 25.0  # on top of that
 STOCK_ENGINE, V2_MODEL = 2, 2.5  # times the cost
 
 # Sustained GFLOP/s: of a GPU's multiprocessor, and of a CPU's core.
@@ -48,13 +51,23 @@ class Hardware:
         )
 
 
-def training_gflop(pixels: float, box_rois: float, mask_rois: float) -> float:
+def training_gflop(model: ModelConfig, pixels: float, mask_rois: float) -> float:
     """Of one image."""
-    return DENSE_PASSES * DENSE_PER_MEGAPIXEL * pixels / 1e6 + HEAD_PASSES * (BOX_ROI * box_rois + MASK_ROI * mask_rois)
+    heads = BOX_ROI * model.box_rois + mask_gflop(model.mask_pool) * mask_rois
+    return DENSE_PASSES * _dense_gflop(model, pixels) + HEAD_PASSES * heads
 
 
-def inference_gflop(pixels: float, proposals: float, detections: float) -> float:
-    return DENSE_PER_MEGAPIXEL * pixels / 1e6 + BOX_ROI * proposals + MASK_ROI * detections
+def inference_gflop(model: ModelConfig, pixels: float, proposals: float, detections: float) -> float:
+    return _dense_gflop(model, pixels) + BOX_ROI * proposals + mask_gflop(model.mask_pool) * detections
+
+
+def mask_gflop(mask_pool: int) -> float:
+    """Of one RoI."""
+    return MASK_ROI * (mask_pool / STOCK_MASK_POOL) ** 2
+
+
+def _dense_gflop(model: ModelConfig, pixels: float) -> float:
+    return (DENSE_PER_MEGAPIXEL + OUTLINE_PER_MEGAPIXEL * model.outline_head) * pixels / 1e6
 
 
 def _speed(device: torch.device, dtype: torch.dtype) -> float:

@@ -67,6 +67,9 @@ class Monitor:
         for kind, scores in (("mask", metrics["segm"]), ("box", metrics["bbox"])):
             self._scalars({f"val/{kind}_{name}": value for name, value in scores.items() if name.startswith("AP")})
             self._scalars({f"val_{kind}_AP_per_class/{name}": value for name, value in scores["per_class"].items()})
+        pixels = metrics["pixels"]
+        self._scalars({"val/pixel_dice": pixels["dice"], "val/pixel_iou": pixels["iou"]})
+        self._scalars({f"val_dice_per_class/{name}": value for name, value in pixels["per_class"].items()})
         for number, picture in enumerate(pictures, 1):
             tag = f"truth_and_prediction/{number}"
             self._board.add_image(tag, np.asarray(picture), self.progress.steps, dataformats="HWC")

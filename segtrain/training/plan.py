@@ -22,11 +22,13 @@ from segtrain.config.run_config import (
     ValidationConfig,
 )
 from segtrain.data.profile import Profile
-from segtrain.model.spec import PROPOSALS_PER_DETECTION, ModelSpec, detection_limit
+from segtrain.model.spec import STOCK, ModelSpec
 from segtrain.runtime.console import some
-from segtrain.structures import Resize, round_up
+from segtrain.structures import round_up
 from segtrain.training import cost
 from segtrain.training.cost import Hardware
+from segtrain.training.plan_heads import pixel_labels, plan_heads, thin_warnings
+from segtrain.training.plan_model import plan_model
 from segtrain.training.plan_view import (
     LEAST_OBJECT,
     LEAST_THICKNESS,
@@ -41,7 +43,6 @@ from segtrain.training.plan_view import (
     two_digits,
 )
 
-STOCK = ModelSpec([])
 EFFORTS = np.linspace(1, 0, 21).tolist()
 SAMPLES = 1_500, 100_000  # The effort is the highest at which the run still sees this many.
 LEAST_GPU_EFFORT = 0.5  # A GPU idles on smaller work.
@@ -49,13 +50,7 @@ OBJECTS_SKETCHED = 20_000  # enough for quantiles, and quick to plan from many t
 
 SMALLEST_TILE, OVERLAP_PER_OBJECT, OVERLAP_MARGIN = 1024, 1.25, 32
 
-# Anchors.
-FIRST_ANCHOR, ANCHOR_SPAN, MOST_ANCHOR = (8, 32), 16, 1024  # limits of the first; the last over the first, at least
-STOCK_RATIOS_FIT, RATIO_LIMITS, LEAST_RATIO_STEP = (0.4, 2.5), (0.125, 8), 1.5
-
-# Counts, for each image.
-PROPOSALS, MOST_PROPOSALS, PIXELS_PER_TEST_PROPOSAL = (500, 2000), 4000, 256
-BOX_ROIS, MASK_ROIS, MASK_ROIS_PER_OBJECT = (128, 512), (4, 64), 10
+MASK_ROIS_PER_OBJECT = 10  # at most, in the estimate of a step's cost
 CPU_BATCH, GPU_BATCH, LEAST_STEPS_PER_PASS = (2, 8), 8, 4
 
 # Length: 150 passes over a hundred views, and 25 over a hundred thousand.
@@ -68,7 +63,7 @@ BATCH_EXPONENT, MOST_BATCH_GAIN, STEPS_EXPONENT = 0.3, 16, 0.25
 SGD_RATE_PER_IMAGE, SGD_DECAY, ADAMW_DECAY = 0.0025, 0.0005, 0.05
 BACKBONE_RATE = 0.3
 WARMUP_PARTS, USUAL_WARMUP, MOST_WARMUP = 20, 15, 500
-EMA_PARTS, LEAST_EMA_STEPS = 25, 500  # The average spans one part in that many of the run.
+EMA_PARTS, LEAST_EMA_STEPS = 25, 2000  # The average spans one part in that many of the run.
 
 # Regularisation grows from its first value at FEW_PASSES over the data to its second at MANY_PASSES.
 FEW_PASSES, MANY_PASSES = 4, 100
@@ -106,18 +101,18 @@ class Work(NamedTuple):
     seconds: float
 
 
-def plan(options: Options, train: Profile, val: Profile, hardware: Hardware, trained_heads: bool) -> Plan:
-    """`trained_heads` says that the first weights are a whole detector's, and not a backbone's alone."""
+def plan(options: Options, train: Profile, val: Profile, hardware: Hardware, trained_heads: ModelSpec | None) -> Plan:
+    """`trained_heads` describes the first weights, if they are a whole detector's and not a backbone's alone."""
     by_recipe = _stock_recipe(options, hardware) if options.recipe == "torchvision" else {}
     options = options.updated(by_recipe)
     sketch = train.thinned(OBJECTS_SKETCHED)
     for effort in EFFORTS:
-        work = _work(options, train, sketch, val, hardware, effort)
+        work = _work(options, train, sketch, val, hardware, trained_heads, effort)
         sees_enough = work.steps * work.batch_size >= at(effort, SAMPLES)
         if sees_enough or (hardware.gpu and effort <= LEAST_GPU_EFFORT):
             break
 
-    optimiser = _optimiser(options, work, trained_heads)
+    optimiser = _optimiser(options, work, trained_heads is not None)
     augment, repeat_threshold = _regularisation(options, work, train)
     asked = options.train
     config = RunConfig(
@@ -145,7 +140,8 @@ def plan(options: Options, train: Profile, val: Profile, hardware: Hardware, tra
         ),
     )
     reasons = work.choices.reasons | dict.fromkeys(by_recipe, "recipe=torchvision")
-    return Plan(config, reasons, work.seconds, _erased_warnings(work, sketch, hardware))
+    warnings = _erased_warnings(work, sketch, hardware) + thin_warnings(train, work.model)
+    return Plan(config, reasons, work.seconds, warnings)
 
 
 def _stock_recipe(options: Options, hardware: Hardware) -> dict[str, object]:
@@ -154,12 +150,19 @@ def _stock_recipe(options: Options, hardware: Hardware) -> dict[str, object]:
         "augment.crop": None,
         "augment.scale_jitter": 0.0,
         "augment.colour": 0.0,
+        "augment.crops_by_objects": False,
         "model.anchor_sizes": STOCK.anchor_sizes,
         "model.anchor_ratios": STOCK.anchor_ratios,
         "model.proposals": STOCK.proposals,
         "model.box_rois": STOCK.box_rois,
         "model.positive_fraction": STOCK.positive_fraction,
         "model.mask_rois": STOCK.mask_rois,
+        "model.mask_pool": STOCK.mask_pool,
+        "model.mask_margin": STOCK.mask_margin,
+        "model.outline_head": options.model.pixel_classes not in (AUTO, []),
+        "model.pixel_classes": [],
+        "model.balanced_rois": STOCK.balanced_rois,
+        "model.quality_scores": STOCK.quality_scores,
         "train.batch_size": 2 * hardware.ranks,
         "train.optimizer": "sgd",
         "train.backbone_lr_factor": 1.0,
@@ -175,10 +178,20 @@ def _stock_recipe(options: Options, hardware: Hardware) -> dict[str, object]:
     return {key: value for key, value in stock.items() if asked[key] == AUTO}
 
 
-def _work(options: Options, train: Profile, sketch: Profile, val: Profile, hardware: Hardware, effort: float) -> Work:
+def _work(
+    options: Options,
+    train: Profile,
+    sketch: Profile,
+    val: Profile,
+    hardware: Hardware,
+    trained_heads: ModelSpec | None,
+    effort: float,
+) -> Work:
     choices = Choices()
-    view = plan_view(options, choices, sketch, effort)
-    model = _model(options, choices, view, train, sketch.cut(view.cut_labels, view.resize, view.crop), val, effort)
+    view = plan_view(options, choices, sketch, pixel_labels(options, choices, train), effort)
+    heads = plan_heads(options, choices, train, view.pixel_labels, trained_heads, effort)
+    as_cut = sketch.cut(view.cut_labels, view.resize, view.crop)
+    model = plan_model(options, choices, view, heads, train, as_cut, val, effort)
 
     whole, seen = train.pixels(view.resize, view.crop)
     views = float((whole / seen).sum())
@@ -188,7 +201,9 @@ def _work(options: Options, train: Profile, sketch: Profile, val: Profile, hardw
     batch_size = choices.choose("train.batch_size", options.train.batch_size, each * hardware.ranks, why)
 
     masks = min(model.mask_rois, MASK_ROIS_PER_OBJECT * float(np.mean(train.counts * seen / whole)))
-    gflop = batch_size * cost.training_gflop(seen.mean(), model.box_rois, masks) + cost.STEP_OVERHEAD
+    gflop = batch_size * cost.training_gflop(model, seen.mean(), masks) + cost.STEP_OVERHEAD
+    if _optimiser_name(options, choices, trained_heads is not None) == "muon":
+        gflop += cost.MUON_STEP
     if model.engine == "torchvision":
         gflop *= cost.STOCK_ENGINE
     if model.name.endswith("v2"):
@@ -206,79 +221,6 @@ def _work(options: Options, train: Profile, sketch: Profile, val: Profile, hardw
     return Work(choices, view, model, batch_size, length, steps, steps * step_seconds)
 
 
-def _model(
-    options: Options, choices: Choices, view: View, train: Profile, sketch: Profile, val: Profile, effort: float
-) -> ModelConfig:
-    asked, choose = options.model, choices.choose
-    anchor_sizes = choose("model.anchor_sizes", asked.anchor_sizes, *_anchor_sizes(sketch, view.resize))
-    anchor_ratios = choose(
-        "model.anchor_ratios", asked.anchor_ratios, *_anchor_ratios(sketch, options.augment.rotate90)
-    )
-
-    most = int(max(train.counts.max(), val.counts.max(initial=0)))
-    why = f"an image holds up to {most} objects"
-    max_detections = choose("model.max_detections", asked.max_detections, detection_limit(most), why)
-
-    whole, seen = train.pixels(view.resize, view.crop)
-    for_the_area = STOCK.test_proposals
-    if options.recipe == "auto":
-        for_the_area = min(round_up(np.median(whole) / PIXELS_PER_TEST_PROPOSAL, 100), STOCK.test_proposals)
-    planned = max(for_the_area, PROPOSALS_PER_DETECTION * max_detections)
-    why = "grows with the image, and three for each detection"
-    test_proposals = choose("model.test_proposals", asked.test_proposals, planned, why)
-
-    crowd = float(np.quantile(train.counts * seen / whole, 0.9))
-    planned = round_up(max(at(effort, PROPOSALS), min(PROPOSALS_PER_DETECTION * crowd, MOST_PROPOSALS)), 100)
-    why = f"a training sample holds up to {crowd:.0f} objects; longer runs get more"
-    proposals = choose("model.proposals", asked.proposals, planned, why)
-
-    why = "the box head is cheap; longer runs get more"
-    box_rois = choose("model.box_rois", asked.box_rois, round_up(at(effort, BOX_ROIS), 32), why)
-    positive_fraction = choose("model.positive_fraction", asked.positive_fraction, STOCK.positive_fraction, "stock's")
-    why = "each costs as much as 37 box RoIs; longer runs get more"
-    mask_rois = choose("model.mask_rois", asked.mask_rois, round(at(effort, MASK_ROIS)), why)
-
-    stages, why = STOCK.trainable_layers, "the first stage is costly and general"
-    if asked.weights == "none":
-        stages, why = 5, "nothing is pretrained"
-    return ModelConfig(
-        name=asked.name,
-        weights=asked.weights,
-        engine=asked.engine,
-        compile=asked.compile,
-        trainable_layers=choose("model.trainable_layers", asked.trainable_layers, stages, why),
-        anchor_sizes=anchor_sizes,
-        anchor_ratios=anchor_ratios,
-        proposals=proposals,
-        test_proposals=test_proposals,
-        box_rois=box_rois,
-        positive_fraction=positive_fraction,
-        mask_rois=mask_rois,
-        max_detections=max_detections,
-    )
-
-
-def _anchor_sizes(profile: Profile, resize: Resize) -> tuple[list[float], str]:
-    small, large = np.quantile(profile.object_sides * profile.factors(resize)[profile.owners], [0.15, 0.99])
-    first = int(np.clip(2 ** round(math.log2(small)), *FIRST_ANCHOR))
-    last = max(ANCHOR_SPAN * first, min(large, MOST_ANCHOR))
-    sizes = np.geomspace(first, last, len(STOCK.anchor_sizes)).round().astype(int).tolist()
-    return sizes, f"most objects are {small:.0f} to {large:.0f} px once resized"
-
-
-def _anchor_ratios(profile: Profile, rotate90: float) -> tuple[list[float], str]:
-    flat, tall = np.quantile(profile.object_sizes[:, 0] / profile.object_sizes[:, 1], [0.15, 0.85])
-    if rotate90:
-        flat, tall = min(flat, 1 / tall), max(tall, 1 / flat)
-    why = f"most objects are {flat:.1f} to {tall:.1f} times as tall as wide"
-    if flat > STOCK_RATIOS_FIT[0] and tall < STOCK_RATIOS_FIT[1]:
-        return list(STOCK.anchor_ratios), why
-    low, high = np.clip([flat, tall], *RATIO_LIMITS)
-    middle = math.sqrt(low * high)
-    ratios = min(low, middle / LEAST_RATIO_STEP), middle, max(high, middle * LEAST_RATIO_STEP)
-    return [round(float(ratio), 2) for ratio in ratios], why
-
-
 def _default_length(choices: Choices, views: float, batch_size: int, step_seconds: float, hardware: Hardware) -> Length:
     """`views` is how many samples it takes to cover the training pictures once."""
     samples = PASSES * views * min(1, AT_VIEWS / views) ** PASSES_EXPONENT
@@ -289,10 +231,17 @@ def _default_length(choices: Choices, views: float, batch_size: int, step_second
     return Length(epochs=None, max_steps=round_up(steps, 10), max_minutes=None)
 
 
+def _optimiser_name(options: Options, choices: Choices, trained_heads: bool) -> OptimiserName:
+    name: OptimiserName = "muon"
+    why = "learns new layers in far fewer steps than AdamW"
+    if trained_heads:
+        name, why = "adamw", "suits layers that are trained already"
+    return choices.choose("train.optimizer", options.train.optimizer, name, why)
+
+
 def _optimiser(options: Options, work: Work, trained_heads: bool) -> OptimiserConfig:
     asked, choose = options.train, work.choices.choose
-    adamw: OptimiserName = "adamw"
-    name = choose("train.optimizer", asked.optimizer, adamw, "learns new layers in far fewer steps than SGD")
+    name = _optimiser_name(options, work.choices, trained_heads)
     if name == "sgd":
         why = "the tutorial's 0.005 for two images, in proportion"
         rate = choose("train.lr", asked.lr, SGD_RATE_PER_IMAGE * work.batch_size, why)
@@ -325,6 +274,11 @@ def _regularisation(options: Options, work: Work, train: Profile) -> tuple[Augme
     why = f"the run makes about {passes:.0f} passes over the data"
     most_jitter = MOST_JITTER_AT_A_SCALE if work.view.resize.scale else MOST_JITTER
     jitter = round(LEAST_JITTER + (most_jitter - LEAST_JITTER) * strength, 2)
+    by_objects, why_by_objects = True, "AP counts objects, and a crop full of them teaches more"
+    if not work.view.crop:
+        by_objects, why_by_objects = False, "there are no crops"
+    elif work.view.cut_labels:
+        by_objects, why_by_objects = False, "a count says nothing of how much there is of a long object"
     augment = AugmentConfig(
         hflip=asked.hflip,
         vflip=asked.vflip,
@@ -332,6 +286,7 @@ def _regularisation(options: Options, work: Work, train: Profile) -> tuple[Augme
         crop=work.view.crop,
         scale_jitter=choose("augment.scale_jitter", asked.scale_jitter, jitter, why),
         colour=choose("augment.colour", asked.colour, round(MOST_COLOUR * strength, 2), why),
+        crops_by_objects=choose("augment.crops_by_objects", asked.crops_by_objects, by_objects, why_by_objects),
     )
     rarest = train.class_images[train.class_images > 0].min() / len(whole)
     threshold = round(REPEAT_THRESHOLD + REPEAT_THRESHOLD_GAIN * strength, 2)
@@ -344,7 +299,10 @@ def _validations(options: Options, work: Work, val: Profile, hardware: Hardware)
     asked, images = options.train, len(val.counts)
     detections = np.minimum(2 * val.counts + 20, work.model.max_detections).sum()  # with the doubtful ones
     gflop = cost.inference_gflop(
-        val.pixels(work.view.resize, work.view.crop)[0].sum(), images * work.model.test_proposals, detections
+        work.model,
+        val.pixels(work.view.resize, work.view.crop)[0].sum(),
+        images * work.model.test_proposals,
+        detections,
     )
     seconds = max(gflop / hardware.inference_gflops, LEAST_SECONDS_PER_IMAGE * images / hardware.ranks)
     seconds += SCORING_SECONDS
@@ -357,9 +315,12 @@ def _validations(options: Options, work: Work, val: Profile, hardware: Hardware)
 def _validation(options: Options, view: View, train: Profile) -> ValidationConfig:
     """Tiles overlap by more than the largest objects, so that each is whole in one of them."""
     asked = options.predict
-    overlap = round_up(OVERLAP_PER_OBJECT * train.reach(view.resize, 0.999) + OVERLAP_MARGIN, 64)
+    detected = train.only(~np.isin(train.labels, view.pixel_labels))
+    reach = detected.reach(view.resize, 0.999) if len(detected.labels) else 0
+    overlap = round_up(OVERLAP_PER_OBJECT * reach + OVERLAP_MARGIN, 64)
     planned = max(SMALLEST_TILE, 3 * overlap) if view.crop or view.resize.scale else None
-    if view.cut_labels:  # The model knows long objects only as pieces that end at a border, so it gets such pieces.
+    if set(view.cut_labels) - set(view.pixel_labels):
+        # The model knows long objects only as pieces that end at a border, so it gets such pieces.
         planned, overlap = view.crop, piece_overlap(train, view.resize)
     return ValidationConfig(
         scorer=options.evaluate.scorer,
@@ -388,7 +349,7 @@ def _erased_warnings(work: Work, sketch: Profile, hardware: Hardware) -> list[st
     crop = work.view.crop and round_up(work.view.crop * max(erased.values()), 32)
     if crop:
         settings += f" augment.crop={crop}"
-    gflop = cost.training_gflop(sketch.pixels(finer, crop)[1].mean(), work.model.box_rois, work.model.mask_rois)
+    gflop = cost.training_gflop(work.model, sketch.pixels(finer, crop)[1].mean(), work.model.mask_rois)
     minutes = math.ceil(SAMPLES[0] * gflop / hardware.gflops / 60)
     names = some([sketch.class_names[label - 1] for label in erased], 12)
     return [

@@ -26,6 +26,7 @@ CROP, CROP_PER_OBJECT, MOST_CROP = (160, 640), 1.6, 1024
 LEAST_THICKNESS, LEAST_OBJECT = 2, 6  # Under either, the class is erased.
 LEAST_OBJECTS = 3  # Fewer teach nothing at any scale.
 THICKNESS = 3, 4  # what an erased class is given, with SMALL_OBJECT
+DRAWN_THICKNESS = 4, 8  # A class that is taken from the pixels is given this, since its score hangs on its edges.
 LONG = 20  # An object this many times as long as it is thick can be known from any piece of it.
 CROP_PER_WHOLE_SIDE = 2  # To save a class, a crop may have this many times the side of the largest whole picture.
 LEAST_OVERLAP, OVERLAP_PER_WHOLE_OBJECT, OVERLAPS_PER_CROP = 64, 1.1, 3  # of tiles as large as crops
@@ -49,10 +50,13 @@ class Choices:
 class View(NamedTuple):
     resize: Resize
     crop: int | None
-    cut_labels: tuple[int, ...] = ()  # of long classes, which are learned in pieces and joined across tiles
+    cut_labels: tuple[int, ...]  # of long classes, which are learned in pieces
+    pixel_labels: tuple[int, ...]  # of thin classes that are taken from the pixels, and so need no joining
 
 
-def plan_view(options: Options, choices: Choices, profile: Profile, effort: float) -> View:
+def plan_view(
+    options: Options, choices: Choices, profile: Profile, pixel_labels: tuple[int, ...], effort: float
+) -> View:
     """Small objects are trained on in crops, which cost the same however large the picture is."""
     data = options.data
     if sized_by_user(data):
@@ -67,7 +71,7 @@ def plan_view(options: Options, choices: Choices, profile: Profile, effort: floa
     else:
         resize, why_scale = _resize_for(profile, effort)
         crop, why = _crop_for(profile, resize, effort) if _are_small(profile) else (None, "whole images")
-        erased = erased_classes(profile, resize)
+        erased = _too_coarse(profile, resize, pixel_labels, effort)
         if erased and options.augment.crop is not None and (finer := _finer(profile, resize, crop, erased, effort)):
             resize, crop, why = finer
             why_scale = (
@@ -81,9 +85,9 @@ def plan_view(options: Options, choices: Choices, profile: Profile, effort: floa
         why = f"whole images: objects reach {_reach(profile):.0%} of one"
     if crop and _cut_labels(profile, resize, crop):
         crop = max(crop, round_up(OVERLAPS_PER_CROP * piece_overlap(profile, resize), 64))
-        why = "holds compact objects whole; long ones are cut, and joined again across tiles"
+        why = "holds compact objects whole, and cuts long ones"
     crop = choices.choose("augment.crop", options.augment.crop, crop, why)
-    return View(resize, crop, _cut_labels(profile, resize, crop) if crop else ())
+    return View(resize, crop, _cut_labels(profile, resize, crop) if crop else (), pixel_labels)
 
 
 def erased_classes(profile: Profile, resize: Resize) -> dict[int, float]:
@@ -157,15 +161,21 @@ def _crop_for(profile: Profile, resize: Resize, effort: float) -> tuple[int, str
     return crop, f"objects span up to {largest:.0f} px, so a window holds them whole"
 
 
+def _too_coarse(profile: Profile, resize: Resize, pixel_labels: tuple[int, ...], effort: float) -> dict[int, float]:
+    """The labels of the classes that need a finer scale, and how many times finer."""
+    erased, times = erased_classes(profile, resize), {}
+    for label, (thickness, side, factor) in _class_medians(profile, resize).items():
+        wanted = at(effort, DRAWN_THICKNESS if label in pixel_labels else THICKNESS)
+        if label in erased or (label in pixel_labels and thickness < wanted and factor < NEAR_ONE[0]):
+            times[label] = max(wanted / thickness, at(effort, SMALL_OBJECT) / side)
+    return times
+
+
 def _finer(
     profile: Profile, resize: Resize, crop: int | None, erased: dict[int, float], effort: float
 ) -> tuple[Resize, int, str] | None:
     """A scale and a crop that show the erased classes, if a crop that the run can afford holds the compact objects."""
-    medians, compact = _class_medians(profile, resize), _compact(profile)
-    factor = float(np.median(profile.factors(resize)))
-    times = max(
-        max(at(effort, THICKNESS) / medians[label][0], at(effort, SMALL_OBJECT) / medians[label][1]) for label in erased
-    )
+    compact, factor, times = _compact(profile), float(np.median(profile.factors(resize))), max(erased.values())
     if len(compact.labels) and _are_small(compact):
         times = max(times, float(np.median(compact.factors(_resize_for(compact, effort)[0]))) / factor)
     times = min(times, 1 / factor)

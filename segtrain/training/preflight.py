@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import shutil
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,25 +12,23 @@ import torch
 
 from segtrain.batch import Batch
 from segtrain.config.run_config import RunConfig
-from segtrain.data.dataset import DataSet, Images
+from segtrain.data.dataset import DataSet
 from segtrain.data.profile import Profile
 from segtrain.data.samples import SampleStream
 from segtrain.errors import SegtrainError
-from segtrain.model import mask_geometry
 from segtrain.model.engine import Engine
 from segtrain.model.fast import FastEngine
 from segtrain.model.parity import check_engine, random_sample
 from segtrain.runtime.console import log
 from segtrain.runtime.devices import autocast
 from segtrain.runtime.distributed import World
-from segtrain.structures import Mask, Size
+from segtrain.structures import Size
+from segtrain.training.shapes import class_shapes
 
 MOST_TUNED_SHAPES = 8  # cuDNN tunes every convolution anew for each
 PAD_TO, PAD_WHOLE_IMAGES_ON_GPU_TO = 32, 64
 MOST_PROBED_OBJECTS = 2000
 COPIES_OF_WEIGHTS = 4  # that come after the probe: two moments, DDP's buckets, and gradients kept between passes
-OBJECTS_TRIED, LEAST_TRIED_OF_A_CLASS = 300, 5
-GOOD_ENOUGH_IOU = 0.8
 SAMPLES_CORRELATED, LEAST_TELLING = 32, 0.005
 
 
@@ -60,7 +59,7 @@ def profiles(data: DataSet) -> tuple[Profile, Profile]:
         raise SegtrainError(
             f"{root} has one distinct image, and validation needs another. Add one, or set data.val_root."
         )
-    return train, val
+    return replace(train, shapes=class_shapes(data.splits["train"])), val
 
 
 def fit_to_device(engine: Engine, config: RunConfig, profile: Profile, dtype: torch.dtype, world: World) -> Fit:
@@ -117,45 +116,6 @@ def channel_shares(stream: SampleStream) -> list[float]:
     return (telling / telling.sum()).tolist()
 
 
-def thin_object_warnings(images: Images, config: RunConfig | None = None) -> list[str]:
-    """A warning on the classes whose masks, whole or as `config` cuts them, do not survive the 28 x 28 grid."""
-    rows, owners = images.objects()
-    labels, thin = images.catalog.objects["label"][rows], []
-    each = max(OBJECTS_TRIED // len(images.class_names), LEAST_TRIED_OF_A_CLASS)
-
-    def as_trained(position: int) -> Mask:
-        row, catalog = rows[position], images.catalog
-        if not config or not config.augment.crop or labels[position] not in config.cut_labels:
-            return catalog.instances(row[None]).masks[0]
-        half = round(config.augment.crop / config.resize.factor(images.size(owners[position])) / 2)
-        x, y = catalog.pixel_of(row, int(catalog.objects["area"][row]) // 2).tolist()
-        return catalog.instances_within(
-            row[None], (x - half, y - half, x + half, y + half), (2 * half, 2 * half)
-        ).masks[0]
-
-    for label in np.unique(labels):
-        own = np.flatnonzero(labels == label)
-        ceiling = np.mean([round_trip_iou(as_trained(position)) for position in own[:: len(own) // each + 1]])
-        if ceiling < GOOD_ENOUGH_IOU:
-            thin.append(f"{images.class_names[label - 1]} {ceiling:.2f}")
-    if not thin:
-        return []
-    return [
-        f"Some objects are too thin for 28 x 28 masks. A perfect model would reach a mean IoU of: {', '.join(thin)}. "
-        "A smaller augment.crop, or labelling long objects in shorter pieces, raises it."
-    ]
-
-
-def round_trip_iou(mask: Mask) -> float:
-    """The IoU that a perfect mask head would reach on this object, given its exact box."""
-    height, width = mask.pixels.shape
-    box, layout = torch.tensor([[0.0, 0.0, width, height]]), torch.tensor([[0, height, width]])
-    target = mask_geometry.targets(torch.from_numpy(mask.pixels.flatten()), layout, box, box)
-    back = mask_geometry.paste(target[0].numpy(), box[0].numpy(), (height, width))
-    shared = int((mask.pixels[back.slices] & back.pixels).sum())
-    return shared / (mask.area + back.area - shared)
-
-
 def _compile(engine: Engine) -> None:
     if not isinstance(engine, FastEngine):
         raise SegtrainError("model.compile=true is for model.engine=fast. Leave it out.")
@@ -171,7 +131,7 @@ def _passes_that_fit(engine: Engine, dtype: torch.dtype, size: Size, objects: in
         size, objects, len(engine.spec.class_names), seed=0, largest=0.1, depth=engine.spec.preprocess.depth
     )
     passes, statistics = min(passes, share), [values.clone() for values in engine.model.buffers()]
-    while not _fits(engine, Batch.of([worst] * math.ceil(share / passes)), dtype):
+    while not _fits(engine, Batch.of([worst] * math.ceil(share / passes), maps=engine.spec.wanted_maps), dtype):
         if passes == share:
             raise SegtrainError(
                 f"One image of {size[1]} x {size[0]} does not fit in the GPU's memory. Lower data.image_size, "

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torchvision.models.detection import MaskRCNN
 
-from segtrain.checkpoint import Checkpoint, DataRecord, Progress, TrainingState, plain_weights
+from segtrain.checkpoint import Checkpoint, DataRecord, Progress, TrainingState, plain_weights, stock_and_outline
 from segtrain.config.run_config import RunConfig
 from segtrain.data.dataset import DataSet
 from segtrain.data.loading import Passes, StepBatches, loading
@@ -50,7 +50,7 @@ PICTURE_CACHE_BYTES = 2**30  # for each rank, shared out among its workers
 class Best(NamedTuple):
     """What best.pt holds."""
 
-    mask_ap: float
+    score: float
     step: int
     evaluation: Evaluation | None = None  # unless an earlier process made it
 
@@ -103,7 +103,7 @@ class Trainer:
             self.progress, self.score_threshold, self.mask_ap = saved.progress, saved.score_threshold, saved.mask_ap
             self.progress.validated_at = min(self.progress.validated_at, self.done)  # It may have been made longer.
             if saved.training:
-                self.optimiser.load(saved.training["optimizer"], saved.training["scaler"])
+                self.optimiser.load(saved.training)
         self.fit_to_device = preflight.fit_to_device(self.engine, self.config, profile, self.dtype, world)
 
         self._module: nn.Module = self.engine
@@ -167,7 +167,9 @@ class Trainer:
         first = self.progress.images
         last = min(first + SAMPLES_STORED_AHEAD, (config.length.max_steps or sys.maxsize) * config.loop.batch_size)
         stream.fill_store(range(first + world.rank, last, world.size))
-        batches = StepBatches(stream, config.loop.batch_size, world.rank, world.size, fit.passes, fit.pad_to)
+        batches = StepBatches(
+            stream, config.loop.batch_size, world.rank, world.size, fit.passes, fit.pad_to, self.spec.wanted_maps
+        )
         with ExitStack() as stack:
             stack.enter_context(self.stop.deferring())
             stack.enter_context(cudnn_tuning(fit.tune_cudnn))
@@ -294,17 +296,25 @@ class Trainer:
 
         self.score_threshold, self.mask_ap = found.threshold, found.mask_ap
         progress.scores.append(
-            {"step": progress.steps, "seconds": progress.seconds, "mask_AP": found.mask_ap, "box_AP": found.box_ap}
+            {
+                "step": progress.steps,
+                "seconds": progress.seconds,
+                "mask_AP": found.mask_ap,
+                "box_AP": found.box_ap,
+                "dice": found.dice,
+                "score": found.model_score,
+            }
         )
         line = f"Step {progress.steps}: mask AP {figure(found.mask_ap)}, box AP {figure(found.box_ap)}"
-        is_best = self.best is None or found.mask_ap >= self.best.mask_ap
+        line += f", Dice {figure(found.dice)}"
+        is_best = self.best is None or found.model_score >= self.best.score
         log.info(f"{line}, the best so far" if is_best else line)
         self.world.on_leader(lambda: self.monitor.show_validation(found.scored.metrics, sample_overlays(found)))
         if is_best:
             if not self._saved_step:  # so that a kill never leaves best.pt alone to go on from
                 self._tick(training=False)
                 self._save()
-            self.best = Best(found.mask_ap, progress.steps, found)
+            self.best = Best(found.model_score, progress.steps, found)
             self._write(lambda: self.folder.save_best(self._checkpoint(None)))
         self._tick(training=False)
         progress.validating += progress.elapsed - began
@@ -319,23 +329,19 @@ class Trainer:
 
     def _save_alone(self) -> None:
         """The other ranks may be waiting inside a collective. All hold the same weights, so this one saves for them."""
-        self.optimiser.inner.zero_grad()
+        self.optimiser.zero_grad()
         if not self._updating and not self.progress.bad_in_a_row and self.progress.steps:
             self._save_last()
             self._saved_step = self.progress.steps
 
     def _save_last(self) -> None:
         self.ema.refresh()
-        state: TrainingState = {
-            "weights": plain_weights(self.engine.model) if self.ema.decay else None,
-            "optimizer": self.optimiser.inner.state_dict(),
-            "scaler": self.optimiser.scaler.state_dict(),
-        }
+        state = self.optimiser.state(plain_weights(self.engine.model) if self.ema.decay else None)
         self._checkpoint(state).save(self.folder.last)
 
     def _checkpoint(self, training: TrainingState | None) -> Checkpoint:
         return Checkpoint(
-            model=plain_weights(self.ema.averaged),
+            *stock_and_outline(plain_weights(self.ema.averaged)),
             spec=self.spec,
             step=self.progress.steps,
             score_threshold=self.score_threshold,
@@ -388,7 +394,7 @@ def share_done(progress: Progress, config: RunConfig) -> float:
 
 
 def out_of_patience(progress: Progress, patience: int | None) -> bool:
-    scores = [point["mask_AP"] for point in progress.scores]
+    scores = [point["score"] for point in progress.scores]
     if not patience or not scores:
         return False
     since_the_best = len(scores) - 1 - scores.index(max(scores))
@@ -403,13 +409,13 @@ def _models(setup: Setup) -> tuple[MaskRCNN, MaskRCNN]:
     """The model to train, and the one that holds its average."""
     origin, spec = setup.origin, setup.spec
     if isinstance(origin, Checkpoint):
-        in_training = (origin.training and origin.training["weights"]) or origin.model
-        return restored_model(spec, in_training), restored_model(spec, origin.model)
+        in_training = (origin.training and origin.training["weights"]) or origin.weights
+        return restored_model(spec, in_training), restored_model(spec, origin.weights)
     torch.manual_seed(setup.config.seed)
     model = new_model(spec)
     if setup.config.quiet_predictors:
         weights.quieten_predictors(model)
-    weights.load_start(model, origin, spec.class_names)
+    weights.load_start(model, origin, spec)
     return model, copy.deepcopy(model)
 
 

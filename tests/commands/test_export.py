@@ -15,6 +15,7 @@ import segtrain
 from segtrain.checkpoint import Checkpoint
 from segtrain.commands.export import export
 from segtrain.commands.predict import predict
+from segtrain.commands.train import first_weights
 from segtrain.pictures.preprocess import Intensity, Preprocess, resample
 from segtrain.prediction.export import require_same
 from segtrain.structures import Resize
@@ -23,9 +24,9 @@ LOW, HIGH = 1000, 3550
 
 
 @pytest.fixture(scope="module")
-def deep(learned, tmp_path_factory):
+def deep(learned_as_stock, tmp_path_factory):
     """The learned model, as if trained on 16-bit pictures of twice the size."""
-    saved, path = Checkpoint.load(learned), tmp_path_factory.mktemp("deep") / "deep.pt"
+    saved, path = Checkpoint.load(learned_as_stock), tmp_path_factory.mktemp("deep") / "deep.pt"
     replace(
         saved,
         spec=replace(saved.spec, preprocess=Preprocess(Resize(scale=0.5), intensity=Intensity(True, (LOW, HIGH)))),
@@ -57,12 +58,12 @@ def test_load_model_applies_the_scale_and_the_range(deep):
             assert_as_predicted(found["boxes"], found["scores"], found["masks"], raw(0), deep)
 
 
-def test_load_model_takes_a_picture_that_padding_enlarges_much(learned):
+def test_load_model_takes_a_picture_that_padding_enlarges_much(learned_as_stock):
     image = curved_scenes()[3].image
     assert len(image) == 67  # Padded to 96, it makes stock torchvision pool from the wrong places.
     with torch.no_grad():
-        (found,) = segtrain.load_model(learned)([torch.from_numpy(image).permute(2, 0, 1) / 255])
-    assert_as_predicted(found["boxes"], found["scores"], found["masks"], image, learned)
+        (found,) = segtrain.load_model(learned_as_stock)([torch.from_numpy(image).permute(2, 0, 1) / 255])
+    assert_as_predicted(found["boxes"], found["scores"], found["masks"], image, learned_as_stock)
 
 
 @pytest.mark.parametrize("factor", [0.37, 1.6])
@@ -97,16 +98,17 @@ def five_channels(scene, gain):
     return values.round().astype(np.uint16)
 
 
-def test_a_five_channel_model_trains_resumes_evaluates_predicts_and_exports(learned, tmp_path, monkeypatch):
+def test_a_five_channel_model_trains_resumes_evaluates_predicts_and_exports(learned_as_stock, tmp_path, monkeypatch):
     for split, made in (("train", curved_scenes(seed=1, count=12)), ("val", curved_scenes())):
         write_classes(tmp_path / "data" / split, made)
         for n, scene in enumerate(made):
             (file := tmp_path / f"data/{split}/images/{scene.name}.png").unlink()
             planes = five_channels(scene, 2 + 7 * n).transpose(2, 0, 1)
             tifffile.imwrite(file.with_suffix(".tif"), planes, imagej=True, metadata={"axes": "CYX"})
-    first = Checkpoint.load(learned)
+    first = Checkpoint.load(learned_as_stock)
     same_view = "data.image_size", "data.scale", "augment.crop", "model.anchor_sizes", "model.test_proposals"
-    settings = {key: first.config[key] for key in same_view} | {"model.weights": learned, "train.lr": 1e-5}
+    settings = {key: first.config[key] for key in same_view} | {"model.weights": learned_as_stock, "train.lr": 1e-5}
+    settings |= {"model.outline_head": False, "model.quality_scores": False}  # which the exports lack
     run = train_tiny(tmp_path / "data", tmp_path / "run", **settings | {"train.max_steps": 1})
     before = Checkpoint.load(run).model["backbone.body.conv1.weight"]
     metrics = resume(run, train__max_steps=3).metrics
@@ -145,11 +147,11 @@ def test_onnx_takes_other_sizes_and_empty_images(deep, tmp_path):
     assert (boxes.shape, masks.shape) == ((0, 4), (0, 1, 100, 300))
 
 
-def test_a_threshold_and_a_limit_that_are_given_go_into_the_model(learned, tmp_path):
+def test_a_threshold_and_a_limit_that_are_given_go_into_the_model(learned_as_stock, tmp_path):
     image = curved_scenes()[3].image
-    scores = segtrain.Predictor(learned, "cpu", score_threshold=0.05)(image).scores
+    scores = segtrain.Predictor(learned_as_stock, "cpu", score_threshold=0.05)(image).scores
     threshold = float(scores[2:4].mean())
-    settings = {"checkpoint": learned, "run__dir": tmp_path, "predict__score_threshold": threshold}
+    settings = {"checkpoint": learned_as_stock, "run__dir": tmp_path, "predict__score_threshold": threshold}
     saved = torch.load(call(export, **settings, model__max_detections=7), weights_only=True)
     assert (saved["score_threshold"], saved["options"]["box_score_thresh"]) == (threshold, threshold)
     assert saved["options"]["box_detections_per_img"] == 7
@@ -167,3 +169,19 @@ def test_sigterm_while_tracing_ends_in_one_line_and_no_file(learned, tmp_path, c
         command_line("export", f"checkpoint={learned}", "format=onnx", f"run.dir={tmp_path}")
     assert capsys.readouterr().err == "Interrupted.\n"
     assert not contents(tmp_path)
+
+
+def test_the_mask_margin_goes_into_every_form_of_the_model(learned_as_stock, tmp_path, monkeypatch):
+    saved, path, image = Checkpoint.load(learned_as_stock), tmp_path / "wide.pt", curved_scenes()[3].image
+    replace(saved, spec=replace(saved.spec, mask_margin=0.5)).save(path)
+    usual, wide = (
+        segtrain.Predictor(one, "cpu")(image).full_masks(image.shape[:2]) for one in (learned_as_stock, path)
+    )
+    assert np.median(mask_ious(usual, wide).max(1)) < 0.8  # so that a form without it would show
+    monkeypatch.chdir(call(export, checkpoint=path, run__dir=tmp_path / "shipped").parent)
+    with torch.no_grad():
+        (loaded,) = segtrain.load_model(path)([torch.from_numpy(image).permute(2, 0, 1) / 255])
+    for found in (loaded, by_the_docs(image / 255)):
+        assert_as_predicted(found["boxes"], found["scores"], found["masks"], image, path)
+    start, _ = first_weights("model.pt", saved.spec.name)
+    assert (start.heads.mask_pool, start.heads.mask_margin) == (7, 0.5)

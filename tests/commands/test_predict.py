@@ -15,6 +15,7 @@ from segtrain.commands.predict import predict
 from segtrain.model.engine import Detections
 from segtrain.prediction import tiling
 from segtrain.prediction.detector import Detector
+from segtrain.structures import Instances
 
 
 @pytest.fixture(scope="module")
@@ -237,7 +238,13 @@ def test_whatever_the_seams_each_object_is_reported_once(seed):
         corner, extent = np.tile(tile.window[:2], 2), np.tile(np.subtract(tile.window[2:], tile.window[:2]), 2)
         seen = (truth - corner + random.uniform(-0.5, 0.5, truth.shape)).clip(0, extent).astype(np.float32)
         seen = seen[(seen[:, 2:] > seen[:, :2]).all(1)]  # cut objects too, as a model would report them
-        parts.append(tiling.claimed(Detections(seen, np.ones(len(seen), int), random.random(len(seen)), seen), tile))
+        found = tiling.in_picture(Detections(seen, np.ones(len(seen), int), random.random(len(seen)), seen, seen), tile)
+        parts.append(
+            [
+                Instances(own.boxes, own.labels, [None] * len(own), own.labels < 0, own.scores)
+                for own in tiling.claimed(found, tile)
+            ]
+        )
     found = tiling.joined(parts).boxes
     assert len(found) == len(truth)
     assert (np.abs(found[:, None] - truth).max(-1).min(0) <= 0.51).all()

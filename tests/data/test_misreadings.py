@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 from scenes import NAMES, assert_reads, only, opened, save, scenes, write
 
+from data import make_curves
 from segtrain import SegtrainError, load_dataset
 
 COLOURS = np.array([[0, 0, 0], [0, 200, 0], [90, 90, 255], [200, 0, 0]], np.uint8)
@@ -59,6 +60,11 @@ def test_smoothed_ids_and_classes_stop_and_the_override_mends_them(tmp_path, val
         with pytest.raises(SegtrainError, match=r"smoothing \(see .*shot.*data\.smoothed=true"):
             load_dataset(tmp_path, **options)
     assert_reads(load_dataset(tmp_path, smoothed=True, classes=names), scenes(seed), names, slack=1)
+
+
+def test_a_thin_class_that_crosses_another_is_not_taken_for_its_fringe(tmp_path):
+    dataset = load_dataset(make_curves.write(tmp_path, side=128, train=12, val=3))
+    assert all(set(dataset[i][1]["labels"].tolist()) == {1, 2} for i in range(15))
 
 
 def test_thin_classes_that_were_drawn_are_not_taken_for_smoothing(tmp_path):

@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader
 import segtrain
 from segtrain.config.run_config import AugmentConfig
 from segtrain.data.loading import StepBatches, loading
-from segtrain.data.samples import SampleStream
+from segtrain.data.profile import Profile
+from segtrain.data.samples import SampleStream, density_factors
 from segtrain.structures import Mask, Resize
 
 STILL = AugmentConfig(hflip=0, vflip=0, rotate90=0, crop=None, scale_jitter=0, colour=0)
@@ -110,3 +111,10 @@ def test_numpy_subclasses_and_negative_strides_reach_collate():
     odd = np.arange(12, dtype=np.uint8).reshape(1, 3, 4).view(type("Array", (np.ndarray,), {}))[:, :, ::-1]
     (image,), (target,) = segtrain.collate([(odd, {"masks": odd})])
     assert image.tolist() == target["masks"].tolist() == odd.tolist()
+
+
+def test_crops_follow_objects_more_than_area_and_no_picture_is_left_out():
+    owners = np.repeat([0, 1], [90, 10])
+    data = Profile(["a"], np.full((3, 2), 500), np.ones((100, 2), int), np.ones(100, int), owners, np.ones(100))
+    shares = density_factors(data, np.full(3, 4.0)) / 3
+    assert shares.tolist() == pytest.approx([0.7 * 0.9 + 0.1, 0.7 * 0.1 + 0.1, 0.1])

@@ -81,7 +81,7 @@ def test_inference_is_stocks(pretrained, like_gpu, device):
         wanted = stock([torch.from_numpy(sample.image).permute(2, 0, 1).to(device) / 255 for sample in samples])
         engines = FastEngine(copy.deepcopy(stock), spec, like_gpu).eval(), StockEngine(stock, spec)
         for engine in engines:
-            for found, other in zip(engine.detect(Batch.of(samples).to(device), spec.limits()), wanted):
+            for (found, _, _), other in zip(engine.detect(Batch.of(samples).to(device), spec.limits()), wanted):
                 assert found.labels.tolist() == other["labels"].tolist()
                 assert len(found) == spec.max_detections
                 np.testing.assert_allclose(found.boxes, other["boxes"].cpu(), atol=0.01)
@@ -151,8 +151,17 @@ class Watch(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def with_every_addition(pretrained, **changes):
+    """The model and its spec, with all that stock lacks."""
+    spec = replace(pretrained[1], outline_head=True, pixel_labels=(2,), balanced_rois=True, quality_scores=True)
+    spec = replace(spec, mask_pool=7, mask_margin=0.05, **changes)
+    model = new_model(spec)
+    model.load_state_dict(pretrained[0].state_dict(), strict=False)
+    return model, spec
+
+
 def watched_step(engine, images, dtype=torch.float32):
-    batch = Batch.of([with_crowd(random_sample((64, 64), 2, 3, 0))] * images)
+    batch = Batch.of([with_crowd(random_sample((64, 64), 2, 3, 0))] * images, maps=engine.spec.wanted_maps)
     engine.zero_grad()
     with Watch() as watch:
         with autocast(engine.device, dtype):
@@ -169,6 +178,13 @@ def test_a_gpus_path_reads_little_and_does_not_grow_with_the_batch(pretrained):
     two, eight = watched_step(engine, 2), watched_step(engine, 8)
     assert 0 < eight.reads <= 6
     assert eight.calls == two.calls
+
+    fuller = FastEngine(*with_every_addition(pretrained, mask_rois=1), like_gpu=True).train()
+    watched_step(fuller, 1)
+    fuller_two, fuller_eight = watched_step(fuller, 2), watched_step(fuller, 8)
+    assert fuller_eight.reads == eight.reads
+    assert fuller_eight.calls == fuller_two.calls
+    assert watched_step(fuller, 1, torch.bfloat16).box_types - {torch.int64} == {torch.float32}
 
 
 @pytest.mark.parametrize("kind", [FastEngine, StockEngine])
@@ -195,9 +211,11 @@ class Elsewhere(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_no_tensor_is_made_on_the_wrong_device(pretrained):
-    engine = FastEngine(copy.deepcopy(pretrained[0]).to("meta"), pretrained[1])
-    batch = Batch.of(BATCHES["crowd"]()).to("meta")
+@pytest.mark.parametrize("made", [copy.deepcopy, with_every_addition])
+def test_no_tensor_is_made_on_the_wrong_device(pretrained, made):
+    model, spec = made(pretrained)
+    engine = FastEngine(model.to("meta"), spec)
+    batch = Batch.of(BATCHES["crowd"](), maps=spec.wanted_maps).to("meta")
     with Elsewhere():
         losses = engine.train()(batch)
         sum(losses.values()).backward()
@@ -205,7 +223,30 @@ def test_no_tensor_is_made_on_the_wrong_device(pretrained):
     assert all(weight.grad.is_meta for weight in engine.parameters() if weight.requires_grad)
 
 
-def test_a_diverged_model_gives_a_bad_loss_and_no_crash(pretrained):
-    model = copy.deepcopy(pretrained[0])
+@pytest.mark.parametrize("made", [copy.deepcopy, with_every_addition])
+def test_a_diverged_model_gives_a_bad_loss_and_no_crash(pretrained, made):
+    model, spec = made(pretrained)
     torch.nn.init.constant_(model.rpn.head.bbox_pred.weight, torch.nan)
-    assert not sum(FastEngine(model, pretrained[1]).train()(Batch.of(BATCHES["one empty"]())).values()).isfinite()
+    losses = FastEngine(model, spec).train()(Batch.of(BATCHES["one empty"](), maps=spec.wanted_maps))
+    assert not sum(losses.values()).isfinite()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("case", BATCHES)
+def test_the_additions_give_every_weight_a_finite_gradient(pretrained, case, device):
+    model, spec = with_every_addition(pretrained)
+    engine = FastEngine(model.to(device), spec).train()
+    sum(engine(Batch.of(BATCHES[case](), maps=spec.wanted_maps).to(device)).values()).backward()
+    assert all(weight.grad.isfinite().all() for weight in model.parameters() if weight.requires_grad)
+
+
+def test_balanced_rois_give_a_rare_class_more_than_its_count(pretrained):
+    heads, sample = pretrained[0].roi_heads, random_sample((256, 256), 40, 1, 0, largest=0.1)
+    sample.truth.labels[0] = 2
+    batch = Batch.of([sample] * 200)
+    torch.manual_seed(0)
+    shares = []
+    for balanced in (False, True):
+        chosen = choose(batch.boxes, None, batch, heads.proposal_matcher, heads.fg_bg_sampler, True, balanced)
+        shares.append(float((batch.labels.gather(1, chosen.truth)[:, 0] == 2).float().mean()))
+    assert shares == pytest.approx([1 / 40, 1 / (1 + 39**0.5)], abs=0.04)

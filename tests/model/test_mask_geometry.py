@@ -1,13 +1,12 @@
 import numpy as np
 import torch
-from scenes import SHARED, needs_shared, save
+from scenes import SHARED, needs_shared
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 import segtrain
 from segtrain.model import mask_geometry
 from segtrain.model.parity import random_sample
 from segtrain.structures import Instances
-from segtrain.training.preflight import thin_object_warnings
 
 
 def round_trip(truth, size):
@@ -16,7 +15,10 @@ def round_trip(truth, size):
     for box, mask in zip(truth.boxes, truth.masks):
         roi = (box + random.normal(0, 0.3, 4)).astype(np.float32)
         layout, pixels = torch.tensor([[0, *mask.pixels.shape]]), torch.from_numpy(mask.pixels.flatten())
-        (target,) = mask_geometry.targets(pixels, layout, torch.from_numpy(box)[None], torch.from_numpy(roi)[None])
+        one = mask_geometry.RoiTruth(
+            torch.from_numpy(roi)[None], torch.tensor([0]), torch.from_numpy(box)[None], layout, pixels
+        )
+        (target,) = mask_geometry.targets(one, 28)
         both = Instances.from_masks([mask, mask_geometry.paste(target.numpy(), roi, size)], [1, 1]).full_masks(size)
         ious.append(both.all(0).sum() / both.any(0).sum())
     return ious
@@ -40,10 +42,3 @@ def test_the_stock_geometry_pastes_as_torchvision_does():
         mask = mask_geometry.paste(grid[0].numpy(), box.numpy(), (90, 120), "stock")
         differing = Instances.from_masks([mask], [1]).full_masks((90, 120)).sum(0) != (wanted[0] > 0.5).numpy()
         assert differing.sum() <= 1
-
-
-def test_thin_objects_are_warned_of(tmp_path, labelled):
-    for folder in ("images", "masks"):
-        save(tmp_path / folder / "crack.png", np.eye(300, dtype=bool))
-    assert "too thin" in thin_object_warnings(segtrain.load_dataset(tmp_path).images)[0]
-    assert not thin_object_warnings(segtrain.load_dataset(labelled).images)

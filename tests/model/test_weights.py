@@ -55,7 +55,7 @@ def test_only_auto_falls_back_and_never_to_random_weights(tmp_path, monkeypatch)
 @pytest.mark.parametrize(("names", "kept"), [(NAMES, True), (["x", "y", "z"], False), (["x"], False)])
 def test_a_checkpoint_starts_a_run_on_any_classes(learned, names, kept):
     (start, _), model = first_weights(str(learned / "checkpoints/best.pt"), NAME), new_model(ModelSpec(names))
-    weights.load_start(model, start, names)
+    weights.load_start(model, start, ModelSpec(names))
     for key, same in (("roi_heads.box_head.fc7.weight", True), ("roi_heads.box_predictor.cls_score.weight", kept)):
         assert torch.equal(model.state_dict()[key], start.weights[key]) == same
 
@@ -65,10 +65,10 @@ def test_a_plain_state_dict_goes_both_ways(learned, tmp_path, pretrained):
     stock.load_state_dict(torch.load(learned / "checkpoints/last.pt", weights_only=True)["model"])
     torch.save(stock.state_dict(), tmp_path / "plain.pth")
     (start, _), model = first_weights(str(tmp_path / "plain.pth"), NAME), new_model(pretrained[1])
-    weights.load_start(model, start, NAMES)
+    weights.load_start(model, start, ModelSpec(NAMES))
     assert all(torch.equal(value, stock.state_dict()[key]) for key, value in model.state_dict().items())
     with pytest.raises(SegtrainError, match=r"plain\.pth.*does not fit"):
-        weights.load_start(new_model(ModelSpec(NAMES, f"{NAME}_v2")), start, NAMES)
+        weights.load_start(new_model(ModelSpec(NAMES, f"{NAME}_v2")), start, ModelSpec(NAMES))
 
 
 @pytest.mark.parametrize(

@@ -251,6 +251,8 @@ def test_two_ranks_keep_equal_weights_and_score_as_one(learned, tmp_path, engine
         "train.max_steps": None,
         "train.max_minutes": 0.06,
     }
+    if engine == "fast":
+        settings |= {"model.outline_head": True, "model.pixel_classes": "[bolt]"}
     done = on_two_ranks("empty", settings | {"train.save_every_seconds": 2})
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("equal weights") == 1

@@ -83,6 +83,7 @@ def test_unequal_passes_add_up_to_the_gradient_of_one(labelled, tmp_path, monkey
     monkeypatch.setattr(FastEngine, "losses", partialmethod(FastEngine.losses, shuffle=False))
     seen = before_each_step(monkeypatch, lambda weights: torch.cat([weight.grad.flatten() for weight in weights]))
     settings = {"train.batch_size": 3, "train.max_steps": 1, "train.amp": False, "augment.scale_jitter": 0}
+    settings |= {"model.balanced_rois": False, "model.quality_scores": False}  # They draw at random, or weigh by count.
     for passes in (1, 2):
         train_tiny(labelled, tmp_path / str(passes), **settings, **{"train.accumulate": passes})
     whole, accumulated = seen

@@ -38,7 +38,7 @@ def with_class(data, name, size, thickness):
 
 
 def planned(data, hardware=CPU, **settings):
-    return plan(configure(dotted(settings)), data, data, hardware, trained_heads=False).config.as_settings()
+    return plan(configure(dotted(settings)), data, data, hardware, trained_heads=None).config.as_settings()
 
 
 def test_small_objects_get_crops_and_small_anchors_and_large_ones_whole_images():
@@ -54,20 +54,20 @@ def test_small_objects_get_crops_and_small_anchors_and_large_ones_whole_images()
 
 def test_a_long_thin_class_is_cut_by_crops_and_not_erased():
     data = with_class(profile((3000, 4000), 40, 5), "crack", (900, 3000), 4)
-    made = plan(configure({"train.max_minutes": 5}), data, data, CPU, trained_heads=False)
+    made = plan(configure({"train.max_minutes": 5}), data, data, CPU, trained_heads=None)
     config = made.config
     assert 4 * config.resize.factor((3000, 4000)) >= 3
     assert (config.cut_labels, config.validation.tile_size, made.warnings) == ((2,), config.augment.crop, [])
     assert config.augment.crop <= 256 and config.model.anchor_sizes[-1] <= 512
-    assert plan(configure(config.as_settings()), data, data, CPU, trained_heads=False).config == config
+    assert plan(configure(config.as_settings()), data, data, CPU, trained_heads=None).config == config
 
 
 def test_a_class_that_a_short_run_cannot_afford_is_named_with_what_it_takes():
     data = with_class(profile((3000, 4000), 2000, 2), "rivet", (30, 30), 12)
-    (warning,) = plan(configure({"train.max_minutes": 5}), data, data, CPU, trained_heads=False).warnings
+    (warning,) = plan(configure({"train.max_minutes": 5}), data, data, CPU, trained_heads=None).warnings
     side, minutes = re.search(r"of rivet .*data\.image_size=(\d+), and train\.max_minutes=(\d+)", warning).groups()
     assert int(minutes) > 5
-    assert not plan(configure({"data.image_size": int(side)}), data, data, CPU, trained_heads=False).warnings
+    assert not plan(configure({"data.image_size": int(side)}), data, data, CPU, trained_heads=None).warnings
 
 
 def test_anchors_follow_the_objects_shape():
@@ -115,14 +115,14 @@ def test_any_plan_is_valid_explained_and_its_own_fixed_point(seed):
     image, side, objects, images = np.exp(random.uniform([2.5, 0, 0, 0], [9, 7, 6, 6])).astype(int).tolist()
     data, hardware = profile((image, 2 * image), side, objects, images, seed=seed), [CPU, GPU][seed % 2]
     length = [{}, {"train.epochs": 3}, {"train.max_steps": 1}, {"train.max_minutes": 90}][seed // 2 % 4]
-    made = plan(configure(length | {"train.lr": 0.123}), data, data, hardware, trained_heads=False)
+    made = plan(configure(length | {"train.lr": 0.123}), data, data, hardware, trained_heads=None)
     settings = made.config.as_settings()
     assert settings["train.lr"] == 0.123
     assert all(made.reasons.values())
     assert [key for key, value in settings.items() if value == AUTO] == ["model.weights"]  # not the plan's to settle
     assert "numpy" not in yaml.dump(asdict(made.config))  # A checkpoint cannot hold its numbers.
     saved = yaml.safe_load(yaml.safe_dump(settings))
-    assert plan(configure(saved), data, data, hardware, trained_heads=False).config == made.config
+    assert plan(configure(saved), data, data, hardware, trained_heads=None).config == made.config
 
 
 def test_rare_classes_are_repeated():

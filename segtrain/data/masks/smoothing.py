@@ -116,9 +116,17 @@ def _has_fringes(grid: np.ndarray, solid: np.ndarray) -> bool:
     blend = (lowest < grid) & (grid < highest)
     if grid.max() >= COLOUR:  # Colours have no order, but a blend of two is seldom one that was drawn.
         blend |= (lowest < highest) & ~np.isin(grid, np.unique(grid[solid]))
+    blend &= ~np.isin(grid, _drawn_thin(grid, solid))
     has_room = highest - lowest > 1  # for a value between
     fringe, edges = (blend & ~solid).sum(), (has_room & (grid > ndimage.minimum_filter(grid, 3))).sum()
     return fringe >= max(LEAST_FRINGE_PIXELS, LEAST_FRINGE_SHARE * edges)
+
+
+def _drawn_thin(grid: np.ndarray, solid: np.ndarray) -> np.ndarray:
+    """The values of lines such as cracks, which may cross other objects but mostly run far from any higher value."""
+    is_alone = ndimage.maximum_filter(grid, 2 * FRINGE_REACH + 1) == grid
+    values, index = np.unique(grid[~solid], return_inverse=True)
+    return values[2 * np.bincount(index, is_alone[~solid]) > np.bincount(index)]
 
 
 def _is_scattered(grid: np.ndarray, solid: np.ndarray, background: int) -> bool:

@@ -1,0 +1,129 @@
+"""The part of the plan that sizes the detector: its anchors, its limits and how many RoIs it trains on.
+
+A pair of constants gives a value at no effort and at full effort.
+"""
+
+import math
+
+import numpy as np
+
+from segtrain.config.options import Options
+from segtrain.config.run_config import ModelConfig
+from segtrain.data.profile import Profile
+from segtrain.model.spec import PROPOSALS_PER_DETECTION, STOCK, detection_limit
+from segtrain.structures import Resize, round_up
+from segtrain.training import cost
+from segtrain.training.plan_heads import Heads
+from segtrain.training.plan_view import Choices, View, at
+
+# Anchors.
+FIRST_ANCHOR, ANCHOR_SPAN, MOST_ANCHOR = (8, 32), 16, 1024  # limits of the first; the last over the first, at least
+STOCK_RATIOS_FIT, RATIO_LIMITS, LEAST_RATIO_STEP = (0.4, 2.5), (0.125, 8), 1.5
+
+# Counts, for each image.
+PROPOSALS, MOST_PROPOSALS, PIXELS_PER_TEST_PROPOSAL = (500, 2000), 4000, 256
+BOX_ROIS, POSITIVE_FRACTION = (96, 512), (0.5, 0.25)
+MASK_ROIS = 4, 64  # with stock's pooler; a smaller one gets as many as cost the same
+IDLE_COUNTS = 100, 32, 2  # of proposals, box RoIs and mask RoIs, where nothing is predicted with them
+
+
+def plan_model(
+    options: Options,
+    choices: Choices,
+    view: View,
+    heads: Heads,
+    train: Profile,
+    sketch: Profile,
+    val: Profile,
+    effort: float,
+) -> ModelConfig:
+    """`sketch` holds some of the training objects, as crops cut them."""
+    asked, choose = options.model, choices.choose
+    anchor_sizes = choose("model.anchor_sizes", asked.anchor_sizes, *_anchor_sizes(sketch, view.resize))
+    anchor_ratios = choose(
+        "model.anchor_ratios", asked.anchor_ratios, *_anchor_ratios(sketch, options.augment.rotate90)
+    )
+
+    most = int(max(train.counts.max(), val.counts.max(initial=0)))
+    why = f"an image holds up to {most} objects"
+    max_detections = choose("model.max_detections", asked.max_detections, detection_limit(most), why)
+
+    whole, _ = train.pixels(view.resize, view.crop)
+    for_the_area = STOCK.test_proposals
+    if options.recipe == "auto":
+        for_the_area = min(round_up(np.median(whole) / PIXELS_PER_TEST_PROPOSAL, 100), STOCK.test_proposals)
+    planned = max(for_the_area, PROPOSALS_PER_DETECTION * max_detections)
+    why = "grows with the image, and three for each detection"
+    test_proposals = choose("model.test_proposals", asked.test_proposals, planned, why)
+
+    proposals, box_rois, positive_fraction, mask_rois = _training_counts(options, choices, view, heads, train, effort)
+
+    stages, why = STOCK.trainable_layers, "the first stage is costly and general"
+    if asked.weights == "none":
+        stages, why = 5, "nothing is pretrained"
+    return ModelConfig(
+        name=asked.name,
+        weights=asked.weights,
+        engine=asked.engine,
+        compile=asked.compile,
+        trainable_layers=choose("model.trainable_layers", asked.trainable_layers, stages, why),
+        anchor_sizes=anchor_sizes,
+        anchor_ratios=anchor_ratios,
+        proposals=proposals,
+        test_proposals=test_proposals,
+        box_rois=box_rois,
+        positive_fraction=positive_fraction,
+        mask_rois=mask_rois,
+        max_detections=max_detections,
+        **heads._asdict(),
+    )
+
+
+def _training_counts(
+    options: Options, choices: Choices, view: View, heads: Heads, train: Profile, effort: float
+) -> tuple[int, int, float, int]:
+    """For each image: proposals, box RoIs, the share of those that may be objects, and mask RoIs."""
+    asked, choose = options.model, choices.choose
+    whole, seen = train.pixels(view.resize, view.crop)
+    crowd = float(np.quantile(train.counts * seen / whole, 0.9))
+    proposals = round_up(max(at(effort, PROPOSALS), min(PROPOSALS_PER_DETECTION * crowd, MOST_PROPOSALS)), 100)
+    why_proposals = f"a training sample holds up to {crowd:.0f} objects; longer runs get more"
+
+    box_rois, why_boxes = round_up(at(effort, BOX_ROIS), 32), "the box head is cheap; longer runs get more"
+    fraction = round(at(effort, POSITIVE_FRACTION), 2)
+    mask_gflop = cost.mask_gflop(heads.mask_pool)
+    mask_rois = max(min(round(at(effort, MASK_ROIS) * cost.MASK_ROI / mask_gflop), int(fraction * box_rois)), 1)
+    why_masks = f"each costs as much as {mask_gflop / cost.BOX_ROI:.0f} box RoIs; longer runs get more"
+
+    if len(view.pixel_labels) == len(train.class_names):
+        proposals, box_rois, mask_rois = IDLE_COUNTS
+        why_proposals = why_boxes = why_masks = "few, since every class is taken from the pixels"
+    return (
+        choose("model.proposals", asked.proposals, proposals, why_proposals),
+        choose("model.box_rois", asked.box_rois, box_rois, why_boxes),
+        choose(
+            "model.positive_fraction", asked.positive_fraction, fraction, "few box RoIs must still hold many objects"
+        ),
+        choose("model.mask_rois", asked.mask_rois, mask_rois, why_masks),
+    )
+
+
+def _anchor_sizes(profile: Profile, resize: Resize) -> tuple[list[float], str]:
+    small, large = np.quantile(profile.object_sides * profile.factors(resize)[profile.owners], [0.15, 0.99])
+    first = int(np.clip(2 ** round(math.log2(small)), *FIRST_ANCHOR))
+    last = max(ANCHOR_SPAN * first, min(large, MOST_ANCHOR))
+    sizes = np.geomspace(first, last, len(STOCK.anchor_sizes)).round().astype(int).tolist()
+    return sizes, f"most objects are {small:.0f} to {large:.0f} px once resized"
+
+
+def _anchor_ratios(profile: Profile, rotate90: float) -> tuple[list[float], str]:
+    flat, tall = np.quantile(profile.object_sizes[:, 0] / profile.object_sizes[:, 1], [0.15, 0.85])
+    if rotate90:
+        flat, tall = min(flat, 1 / tall), max(tall, 1 / flat)
+    why = f"most objects are {flat:.1f} to {tall:.1f} times as tall as wide"
+    if flat > STOCK_RATIOS_FIT[0] and tall < STOCK_RATIOS_FIT[1]:
+        return list(STOCK.anchor_ratios), why
+    low, high = np.clip([flat, tall], *RATIO_LIMITS)
+    middle = math.sqrt(low * high)
+    ratios = min(low, middle / LEAST_RATIO_STEP), middle, max(high, middle * LEAST_RATIO_STEP)
+    return [round(float(ratio), 2) for ratio in ratios], why
