@@ -45,10 +45,11 @@ def check(options: Options) -> dict[str, Any]:
 
     warnings, rows, augmented = data.warnings(), [], []
     try:
-        made = plan(options, *preflight.profiles(data), hardware, trained_heads)
+        profiles = preflight.profiles(data)
     except SegtrainError as error:  # The data may be meant for evaluation only.
         warnings += [str(error)] if len(data.all) else []  # With no picture left, the faults say why.
     else:
+        made = plan(options, *profiles, hardware, trained_heads)
         rows, augmented = made.rows(), _augmented(data, made.config)
         warnings += made.warnings
 

@@ -55,6 +55,10 @@ def announce(summary: Summary, folder: Path) -> None:
     metrics, mistakes = summary.metrics, summary.mistakes
     kinds = {name: metrics[key] for name, key in (("mask", "segm"), ("box", "bbox")) if metrics[key]}
     log.info(f"\nScored {metrics['scored']}.")
+    if thin := metrics["judged_by_dice"]:
+        dice = some([f"{name} {figure(metrics['pixels']['per_class'].get(name))}" for name in thin], MOST_CLASSES_SHOWN)
+        log.info(f"Dice of the thin classes: {dice}.")
+        log.info("One gap splits such an object, so the scores below, which count objects, say little about them.")
     rows = [(name, *(figure(scores[column]) for column in COLUMNS)) for name, scores in kinds.items()]
     log.info(table([("", *COLUMNS), *rows]))
     name, scores = next(iter(kinds.items()))
@@ -65,13 +69,10 @@ def announce(summary: Summary, folder: Path) -> None:
         log.info(f"Mask AP is within {interval[0]:.3f} to {interval[1]:.3f} on 95% of resamples of these images.")
     if mistakes:
         log.info(
-            f"Scores over {mistakes.threshold:.2f} give precision {figure(mistakes.precision)} and recall "
+            f"Objects that score over {mistakes.threshold:.2f} have precision {figure(mistakes.precision)} and recall "
             f"{figure(mistakes.recall)}. Their pixels have Dice {figure(metrics['pixels']['dice'])} and IoU "
             f"{figure(metrics['pixels']['iou'])}."
         )
-    if thin := metrics["judged_by_dice"]:
-        dice = some([f"{name} {figure(metrics['pixels']['per_class'].get(name))}" for name in thin], MOST_CLASSES_SHOWN)
-        log.info(f"AP says little about thin classes, where one gap splits an object. Their Dice: {dice}.")
     log.info(f"Report: {folder / 'report.html'}")
 
 

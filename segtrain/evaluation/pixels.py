@@ -68,6 +68,16 @@ def pixel_scores(scored: Scored, threshold: float) -> dict[str, Any]:
     return Overlap(*together).scores() | {"per_class": by_class_name(categories, dice)}
 
 
+def dice_by_image(scored: Scored, threshold: float) -> np.ndarray:
+    """[images], of all object pixels together. An image with none on either side has 1."""
+    dice = np.ones(len(scored.truth["images"]))
+    for truth, results in _by_image(scored):
+        overlap = _overlap(truth, [entry for entry in results if entry["score"] > threshold])
+        if (value := overlap.scores()["dice"]) is not None:
+            dice[(truth + results)[0]["image_id"] - 1] = value
+    return dice
+
+
 def dice_by_threshold(scored: Scored, category: int, thresholds: np.ndarray) -> np.ndarray:
     """One class's Dice [T] at each of the `thresholds` [T], which rise."""
     counts = np.zeros((len(thresholds), 3), np.int64)

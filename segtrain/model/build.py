@@ -50,7 +50,10 @@ def warn_of_stock_forward_pass(spec: ModelSpec, user: str) -> None:
     """`user` is what will run the model through torchvision's own code."""
     if spec.pixel_labels:
         names = some(spec.pixel_classes)
-        log.warning(f"{user} does not run the outline head, and so will find little or nothing of: {names}.")
+        log.warning(
+            f"{user} does not run the outline head, and so will find little or nothing of: {names}. "
+            "For those, use segtrain predict or Predictor, on the fast engine."
+        )
     elif spec.outline_head:
         log.warning(f"{user} does not run the outline head, so its masks are coarser than those that were scored.")
 

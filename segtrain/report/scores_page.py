@@ -11,6 +11,7 @@ from segtrain.checkpoint import Progress
 from segtrain.data.dataset import Images
 from segtrain.evaluation.evaluator import Evaluation
 from segtrain.evaluation.mistakes import Mistakes
+from segtrain.evaluation.pixels import dice_by_image
 from segtrain.evaluation.scoring import Scored
 from segtrain.pictures import drawing
 from segtrain.pictures.preprocess import resample
@@ -50,6 +51,7 @@ def scores_page(
     real = [entry["category_id"] - 1 for entry in scored.truth["annotations"] if not entry["iscrowd"]]
     objects = np.bincount(np.array(real, int), minlength=len(names))
     commonest = [k for k in np.argsort(-objects, kind="stable").tolist() if objects[k]]
+    all_thin = bool(commonest) and all(names[k] in metrics["judged_by_dice"] for k in commonest)
     values: dict[str, Any] = {"charts": _training_charts(progress) if progress else {}, "galleries": {}, "confused": []}
     if mistakes:
         precision = np.asarray(scored.mask_scorer.eval["precision"])[..., 0, -1]
@@ -69,13 +71,14 @@ def scores_page(
         values["confused"] = sorted(
             k for k in np.argsort(-involved[:-1], kind="stable")[:MOST_CONFUSED].tolist() if involved[k]
         ) + [len(names)]
-        values["galleries"] = _galleries(scored, mistakes, images) if images else {}
+        values["galleries"] = _galleries(scored, mistakes, images, all_thin) if images else {}
     classes = [(k + 1, names[k], int(objects[k])) for k in commonest]
     return render(
         "scores.html",
         metrics=metrics,
         mistakes=mistakes,
         cures=CURES,
+        all_thin=all_thin,
         classes=classes,
         names=[*names, "background"],
         **values,
@@ -106,15 +109,18 @@ def truth_and_prediction(scored: Scored, images: Images, i: int, threshold: floa
     return drawn(scored.truth["annotations"]), drawn(scored.results)
 
 
-def _galleries(scored: Scored, mistakes: Mistakes, images: Images) -> dict[str, list[dict[str, Any]]]:
+def _galleries(scored: Scored, mistakes: Mistakes, images: Images, by_dice: bool) -> dict[str, list[dict[str, Any]]]:
     position = sorted(range(len(images)), key=images.ids.__getitem__)  # of each image, in the scorer's order
-    worst_first = np.lexsort((mistakes.true, mistakes.image_f1)).tolist()
+    merit = dice_by_image(scored, mistakes.threshold) if by_dice else mistakes.image_f1
+    worst_first = np.lexsort((mistakes.true, merit)).tolist()
     count = min(PICTURES, (len(images) + 1) // 2)
 
     def shown(n: int) -> dict[str, Any]:
         pair = truth_and_prediction(scored, images, position[n], mistakes.threshold)
-        counts = {key: int(getattr(mistakes, key)[n]) for key in ("true", "found", "right")}
-        return {"name": images.name(position[n]), "pictures": list(map(charts.picture, pair)), **counts}
+        caption = f"{mistakes.true[n]} true, {mistakes.found[n]} found, {mistakes.right[n]} right"
+        if by_dice:
+            caption = f"Dice {merit[n]:.3f}"
+        return {"name": images.name(position[n]), "pictures": list(map(charts.picture, pair)), "caption": caption}
 
     chosen = {"The worst images": worst_first[:count], "The best images": worst_first[count:][::-1][:count]}
     return {title: list(map(shown, numbers)) for title, numbers in chosen.items() if numbers}

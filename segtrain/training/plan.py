@@ -252,7 +252,7 @@ def _optimiser(options: Options, work: Work, trained_heads: bool) -> OptimiserCo
         rate *= min(1, RATE_STEPS / work.steps) ** STEPS_EXPONENT
         why = f"{'trained' if trained_heads else 'new'} heads; up with the batch, down with the length"
         rate = choose("train.lr", asked.lr, two_digits(rate), why)
-        decay = choose("train.weight_decay", asked.weight_decay, ADAMW_DECAY, "usual for AdamW")
+        decay = choose("train.weight_decay", asked.weight_decay, ADAMW_DECAY, "usual for AdamW and Muon")
 
     factor, why = (1.0, "all is new") if work.model.weights == "none" else (BACKBONE_RATE, "keeps pretrained features")
     factor = choose("train.backbone_lr_factor", asked.backbone_lr_factor, factor, why)

@@ -32,7 +32,7 @@ def pixel_labels(options: Options, choices: Choices, profile: Profile) -> tuple[
     """Of the classes that the grid cannot show, and whose objects can be told apart without a detector."""
     names, asked = profile.class_names, options.model.pixel_classes
     planned = [names[label - 1] for label, shape in profile.shapes.items() if shape.separate]
-    why = "too thin for the grid, and no two objects touch"
+    why = "too thin for the grid; each connected part is one object"
     if not planned:
         why = "only for thin classes whose objects do not touch"
     elif options.model.outline_head is False:

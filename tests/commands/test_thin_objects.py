@@ -1,6 +1,7 @@
 """Thin curves, from the folder to the predictions."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -12,6 +13,7 @@ from scenes import TINY, call, mask_ious, resume
 import segtrain
 from data import make_curves
 from segtrain.checkpoint import Checkpoint
+from segtrain.commands.check import check
 from segtrain.commands.export import export
 from segtrain.model.build import new_model
 from segtrain.model.spec import ModelSpec
@@ -79,6 +81,20 @@ def test_the_limit_on_detections_cuts_no_curve(drawn, tmp_path):
         drawn.checkpoint, settings={"run.dir": tmp_path, "device": "cpu", "model.max_detections": 1}
     )
     assert one["pixels"]["per_class"]["curve"] == drawn.metrics["pixels"]["per_class"]["curve"]
+
+
+def test_the_report_of_thin_classes_alone_goes_by_dice(curves, drawn, tmp_path):
+    settings = {"run.dir": tmp_path, "device": "cpu", "data.only_classes": ["curve"]}
+    metrics = segtrain.evaluate(drawn.checkpoint, settings=settings)
+    alone, mixed = ((folder / "report.html").read_text(encoding="utf-8") for folder in (tmp_path, drawn.dir))
+    assert "What to fix next" in mixed and "What to fix next" not in alone
+    each = [float(dice) for dice in re.findall(r"<figcaption>Dice ([\d.]+):", alone)]
+    assert len(each) == 3 and each[0] == min(each) <= metrics["pixels"]["dice"] <= max(each)
+
+
+def test_check_refuses_a_class_that_the_data_lacks(curves, tmp_path):
+    with pytest.raises(segtrain.SegtrainError, match="names crack"):
+        call(check, data__root=curves, run__dir=tmp_path, model__pixel_classes=["crack"])
 
 
 def test_fine_tuning_keeps_the_head(curves, drawn, tmp_path):
