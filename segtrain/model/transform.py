@@ -14,6 +14,7 @@ from segtrain.structures import Size
 
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 STOCK_SHORT_SIDE, STOCK_LONG_SIDE = 800, 1333
+ROUNDING = 0.502  # At scales such as 1.5 many values are halves. They must round up whatever a runtime's own error is.
 
 
 class TrainedTransform(GeneralizedRCNNTransform):
@@ -46,7 +47,7 @@ class TrainedTransform(GeneralizedRCNNTransform):
         # Training saw 8-bit pictures resized one axis at a time. On dark ones, that rounding moves boxes.
         values = (image[None] * 255).round()
         for step in ((size[0], new_size[1]), new_size):
-            values = (F.interpolate(values, step, mode="bilinear", antialias=True) + 0.5).floor()
+            values = (F.interpolate(values, step, mode="bilinear", antialias=True) + ROUNDING).floor()
         image = super().normalize(values[0] / 255)
         if target is not None:
             target["boxes"] = resize_boxes(target["boxes"], size, new_size)

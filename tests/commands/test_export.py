@@ -185,3 +185,14 @@ def test_the_mask_margin_goes_into_every_form_of_the_model(learned_as_stock, tmp
         assert_as_predicted(found["boxes"], found["scores"], found["masks"], image, path)
     start, _ = first_weights("model.pt", saved.spec.name)
     assert (start.heads.mask_pool, start.heads.mask_margin) == (7, 0.5)
+
+
+def test_onnx_rounds_as_torch_does_at_a_scale_that_makes_halves(learned_as_stock, tmp_path):
+    saved, path = Checkpoint.load(learned_as_stock), tmp_path / "enlarging.pt"
+    replace(saved, spec=replace(saved.spec, preprocess=Preprocess(Resize(scale=1.5)))).save(path)
+    image = torch.from_numpy(curved_scenes()[2].image).permute(2, 0, 1) / 255
+    session = onnxruntime.InferenceSession(call(export, checkpoint=path, format="onnx", run__dir=tmp_path / "shipped"))
+    with torch.no_grad():
+        wanted = segtrain.load_model(path)([image])[0]["scores"]
+    assert len(wanted)
+    np.testing.assert_allclose(session.run(["scores"], {"image": image.numpy()})[0], wanted, atol=2e-5)
