@@ -23,7 +23,7 @@ from segtrain.config.run_config import AugmentConfig, OptimiserConfig
 from segtrain.data.dataset import open_data
 from segtrain.data.loading import StepBatches
 from segtrain.data.samples import SampleStream
-from segtrain.model.build import new_model
+from segtrain.model.build import network_for, new_model
 from segtrain.model.fast import FastEngine
 from segtrain.model.parity import random_sample
 from segtrain.model.spec import ModelSpec
@@ -116,7 +116,7 @@ def inference(side: str, size: Size) -> Job:
 
     if side == "stock":
         return stock
-    detector = Detector(FastEngine(model, SPEC), Inference(SPEC.limits(), devices.precision(AUTO, DEVICE)))
+    detector = Detector(network_for("fast", model, SPEC, devices.precision(AUTO, DEVICE)), Inference(SPEC.limits()))
     return fast
 
 

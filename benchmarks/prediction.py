@@ -1,189 +1,150 @@
-"""A trained model in use, on mosaics of its own validation images. The run must have trained at a fixed scale.
+"""Prediction and the exports, with a trained model on real pictures.
 
-python benchmarks/prediction.py RUN_DIR [evaluate] [tiles] [large] [exports]
+python benchmarks/prediction.py RUN_DIR [DATA_DIR] [--only predictor command scores folder memory]
+
+The pictures are the validation images of DATA_DIR, which is by default the run's own data.
 """
 
-import contextlib
-import io
+import argparse
 import json
+import shutil
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from measuring import alone, row, run
+from measuring import alone, gigabytes, row, run, side_by_side
 from PIL import Image
-from pycocotools import mask as coco_mask
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
+from stock import Stock
 
 import segtrain
-from segtrain.checkpoint import Checkpoint
+from segtrain.checkpoint import Checkpoint, checkpoint_file
+from segtrain.commands.model_data import ModelData
 from segtrain.config.options import configure
-from segtrain.data.dataset import Images, open_data
-from segtrain.evaluation.evaluator import DatasetEvaluator
-from segtrain.evaluation.scoring import score
-from segtrain.model.build import restored_model
+from segtrain.model.spec import PROPOSALS_PER_DETECTION, STOCK_PROPOSALS, detection_limit
 
-CELL = 256
-Found = dict[str, np.ndarray]
+MANY_PICTURES = 1000
 
 
-def validation_images(run_dir: str) -> Images:
-    settings = {key: value for key, value in Checkpoint.load(run_dir).config.items() if key.startswith("data.")}
-    return open_data(configure(settings).data).splits["val"]
-
-
-def mosaics(images: Images, root: Path, cells: int, count: int, objects_per_cell: float | None = None) -> int:
-    """Write square mosaics of the images' top left corners; return the objects in all.
-
-    With `objects_per_cell`, each cell is drawn from those that keep the running count nearest to that rate.
-    """
-    window, random, total = (0, 0, CELL, CELL), np.random.default_rng(0), 0
-    pieces = [(images.picture(i)[:CELL, :CELL], images.truth(i, window)) for i in range(len(images))]
-    sizes = np.array([len(truth) for _, truth in pieces])
-    for n in range(count):
-        picture, ids, number = (
-            np.zeros((cells * CELL, cells * CELL, 3), np.uint8),
-            np.zeros((cells * CELL,) * 2, np.uint16),
-            0,
+class Bench:
+    def __init__(self, run_dir: str, data: str | None, scratch: Path) -> None:
+        self.checkpoint, self.scratch, self.data = (
+            str(checkpoint_file(run_dir)),
+            scratch,
+            {"data.root": data} if data else {},
         )
-        for k in range(cells * cells):
-            nearest = np.argsort(np.abs(number + sizes - (k + 1) * (objects_per_cell or 0)))[:4]
-            pixels, truth = pieces[
-                random.choice(nearest) if objects_per_cell else (n * cells * cells + k) % len(pieces)
-            ]
-            place = np.s_[k // cells * CELL : (k // cells + 1) * CELL, k % cells * CELL : (k % cells + 1) * CELL]
-            picture[place] = pixels
-            for mask in truth.masks:
-                number += 1
-                ids[place][mask.slices][mask.pixels > 0] = number
-        for folder, values in (("images", picture), ("masks", ids)):
-            (root / folder).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(values).save(root / folder / f"{n}.png", compress_level=1)
-        total += number
-    return total
+        self.saved = Checkpoint.load(run_dir)
+        images, _ = ModelData.open(self.saved, configure(self.data)).images("val")
+        self.paths = [images.path(i) for i in range(len(images))]
+        self.exported = cache(self._exported)
 
-
-def evaluated(run_dir: str, out: Path, *settings: str) -> tuple[float, dict[str, Any]]:
-    seconds, _ = run("evaluate", f"checkpoint={run_dir}", f"run.dir={out}", *settings)
-    return seconds, json.loads((out / "metrics.json").read_text())
-
-
-def as_results(found: Found, image_id: Any, category_ids: list) -> list[dict[str, Any]]:
-    return [
-        {
-            "image_id": image_id,
-            "category_id": category_ids[label - 1],
-            "score": float(confidence),
-            "bbox": [*box[:2].tolist(), *(box[2:] - box[:2]).tolist()],
-            "segmentation": coco_mask.encode(np.asfortranarray(mask[0] > 0.5)),
+    def predictor(self) -> None:
+        """From a file to its masks, a picture at a time. The sides take turns on each picture."""
+        sides: dict[str, Callable[[str], Any]] = {
+            "stock": Stock(self.checkpoint),
+            "defaults": segtrain.Predictor(self.checkpoint),
+            "float32": segtrain.Predictor(self.checkpoint, amp=False),
+            "ONNX": segtrain.Predictor(self.exported("onnx")),
+            "ONNX in int8": segtrain.Predictor(self.exported("onnx", "export.int8=true")),
         }
-        for box, label, confidence, mask in zip(*(found[key] for key in ("boxes", "labels", "scores", "masks")))
-    ]
+        for side in sides.values():
+            side(self.paths[0])
+        seconds = np.array([side_by_side([partial(one, path) for one in sides.values()], 1, 0) for path in self.paths])
+        for name, own in zip(sides, seconds.T):
+            ratios = f"{seconds[:, 0].sum() / own.sum():.2f}x", f"worst picture {(seconds[:, 0] / own).min():.2f}x"
+            row(f"Predictor, {name}" if name != "stock" else name, f"{own.sum():.1f} s", *ratios)
 
+    def command(self) -> None:
+        """Whole commands, start-up included. Stock's script writes only results, and so does segtrain at first."""
+        began = time.perf_counter()
+        script = Path(__file__).with_name("stock.py")
+        subprocess.run([sys.executable, script, self.checkpoint, self.scratch / "stock.json", *self.paths], check=True)
+        stock = time.perf_counter() - began
+        row("stock's script", f"{stock:.1f} s")
+        plain, int8 = "predict.overlays=false", self.exported("onnx", "export.int8=true")
+        for name, model, *settings in (
+            ("defaults, without overlays", self.checkpoint, plain),
+            ("defaults", self.checkpoint),
+            ("float32", self.checkpoint, "predict.amp=false"),
+            ("ONNX in int8", int8),
+        ):
+            seconds, _ = self._predicted(model, len(self.paths), *settings)
+            row(f"predict, {name}", f"{seconds:.1f} s", f"{stock / seconds:.2f}x")
 
-def with_torch(model: torch.nn.Module) -> Callable[[torch.Tensor], Found]:
-    return torch.no_grad()(lambda image: {key: value.numpy() for key, value in model([image])[0].items()})
+    def folder(self) -> None:
+        """With overlays and tables, on one picture and on many."""
+        for count in (1, MANY_PICTURES):
+            seconds, peak = self._predicted(self.checkpoint, count)
+            row(f"predict, {count} pictures", f"{seconds:.1f} s", f"{peak:.2f} GB")
 
+    def scores(self) -> None:
+        proposals = max(STOCK_PROPOSALS, PROPOSALS_PER_DETECTION * self.saved.spec.max_detections)
+        slow = {"predict.amp": False, "predict.min_objectness": 0, "model.test_proposals": proposals}
+        for name, model, settings in (
+            ("slow settings", self.checkpoint, slow),
+            ("defaults", self.checkpoint, {}),
+            ("float32", self.checkpoint, {"predict.amp": False}),
+            ("predict.flip=true", self.checkpoint, {"predict.flip": True}),
+            ("ONNX", self.exported("onnx"), {}),
+            ("ONNX in int8", self.exported("onnx", "export.int8=true"), {}),
+        ):
+            given = [f"{key}={value}" for key, value in (self.data | settings).items()]
+            run("evaluate", f"checkpoint={model}", f"run.dir={self.scratch}/scores", *given)
+            metrics = json.loads((self.scratch / "scores/metrics.json").read_text())
+            row(name, f"mask AP {metrics['segm']['AP']:.4f}", f"Dice {metrics['pixels']['dice']:.4f}")
+        scores = torch.load(self.exported("torchvision"), weights_only=True)["scores"]["export"]
+        row("the torchvision loader", f"mask AP {scores['mask_AP']:.4f}", f"Dice {scores['dice']:.4f}")
 
-def stock_evaluation(run_dir: str, root: Path, out: Path, limit: int) -> None:
-    """What a user would write: torchvision's forward pass at the same scale and limits, then pycocotools."""
-    saved, truth, results = Checkpoint.load(run_dir), COCO(), []
-    spec = replace(saved.spec, max_detections=limit, test_proposals=saved.spec.limits(limit).proposals)
-    detect = with_torch(restored_model(spec.as_stock(), saved.model).eval())
-    truth.dataset = json.loads((out / "ground_truth.json").read_text())
-    with contextlib.redirect_stdout(io.StringIO()):
-        truth.createIndex()
-        for entry in truth.dataset["images"]:
-            image = torch.from_numpy(np.array(Image.open(root / entry["file_name"]))).permute(2, 0, 1) / 255
-            results += as_results(detect(image), entry["id"], saved.data.category_ids)
-        for kind in ("segm", "bbox"):
-            scorer = COCOeval(truth, truth.loadRes(results), kind)  # type: ignore[arg-type]
-            scorer.params.maxDets = [1, 10, limit]
-            scorer.evaluate()
-            scorer.accumulate()
+    def memory(self) -> None:
+        """Of one 1000 px picture, as if the fullest training picture had held more objects."""
+        picture = np.asarray(Image.open(self.paths[0]).convert("RGB"))
+        repeated = np.pad(picture, [(0, 1000), (0, 1000), (0, 0)], "symmetric")[:1000, :1000]
+        for objects in (100, 5000, 20_000):
+            limit = detection_limit(objects)
+            spec = replace(self.saved.spec, max_detections=limit, test_proposals=PROPOSALS_PER_DETECTION * limit)
+            replace(self.saved, spec=spec).save(self.scratch / "crowded.pt")
+            row(f"{objects} objects in training", f"{alone(_peak, self.scratch / 'crowded.pt', repeated):.2f} GB")
 
-
-def evaluate(run_dir: str, images: Images, scratch: Path) -> None:
-    objects = mosaics(images, scratch / "dense", cells=2, count=20, objects_per_cell=75)
-    ours, metrics = evaluated(run_dir, scratch / "out", f"data.root={scratch}/dense")
-    half, in_half = evaluated(run_dir, scratch / "out", f"data.root={scratch}/dense", "predict.amp=true")
-    began = time.perf_counter()
-    alone(stock_evaluation, run_dir, scratch / "dense", scratch / "out", metrics["max_detections"])
-    stock = time.perf_counter() - began
-    row(
-        f"Evaluating 20 images of {objects // 20} objects",
-        f"stock {stock:.1f} s",
-        f"segtrain {ours:.1f} s",
-        f"{stock / ours:.2f}x",
-    )
-    row(
-        "with predict.amp=true",
-        f"{half:.1f} s",
-        f"{stock / half:.2f}x",
-        f"mask AP {in_half['segm']['AP']:.4f} against {metrics['segm']['AP']:.4f}",
-    )
-
-
-def tiles(run_dir: str, images: Images, scratch: Path) -> None:
-    objects = mosaics(images, scratch / "mosaic", cells=5, count=1)
-    for size in ("null", 1024, 512):
-        _, metrics = evaluated(run_dir, scratch / "out", f"data.root={scratch}/mosaic", f"predict.tile_size={size}")
-        row(f"A 1280 px mosaic of {objects} objects, predict.tile_size={size}", f"mask AP {metrics['segm']['AP']:.4f}")
-
-
-def large(run_dir: str, images: Images, scratch: Path) -> None:
-    for cells in (10, 40):
-        objects = alone(mosaics, images, scratch / f"{cells}", cells, 1, 10_000 / 40**2)
-        seconds, peak = run(
-            "predict",
-            f"checkpoint={run_dir}",
-            "predict.amp=true",
-            f"input={scratch}/{cells}/images",
-            f"run.dir={scratch}/out",
+    def _exported(self, kind: str, *settings: str) -> str:
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        data = [f"{key}={value}" for key, value in self.data.items()]
+        seconds, _ = run(
+            "export", f"checkpoint={self.checkpoint}", f"format={kind}", f"run.dir={folder}", *data, *settings
         )
-        found = len(json.loads((scratch / "out/predictions.json").read_text()))
-        row(
-            f"Predicting {(cells * CELL) ** 2 / 1e6:.0f} megapixels",
-            f"{found} objects found of {objects}",
-            f"{seconds:.0f} s",
-            f"{peak:.2f} GB",
-        )
+        (model,) = folder.glob("model.*")
+        row(" ".join([f"export format={kind}", *settings]), f"{seconds:.0f} s", f"{model.stat().st_size / 1e6:.0f} MB")
+        return str(model)
+
+    def _predicted(self, model: str, count: int, *settings: str) -> tuple[float, float]:
+        """On `count` copies of the pictures, taken in turn."""
+        with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
+            Path(folder, "in").mkdir()
+            for number, path in enumerate(islice(cycle(self.paths), count)):
+                shutil.copy(path, Path(folder, "in", f"{number}{Path(path).suffix}"))
+            return run("predict", f"checkpoint={model}", f"input={folder}/in", f"run.dir={folder}/out", *settings)
 
 
-def exports(run_dir: str, images: Images, scratch: Path) -> None:
-    import onnxruntime
-
-    run("export", f"checkpoint={run_dir}", "format=onnx", f"run.dir={scratch}")
-    session = onnxruntime.InferenceSession(scratch / "model.onnx")
-    truth = DatasetEvaluator(images, images.class_names).truth
-    names = [output.name for output in session.get_outputs()]
-    models = {
-        "load_model": with_torch(segtrain.load_model(run_dir)),
-        "format=onnx": lambda image: dict(zip(names, session.run(None, {"image": image.numpy()}))),
-    }
-    figures = {
-        "evaluate": evaluated(run_dir, scratch / "out")[1],
-        "predict.flip=true": evaluated(run_dir, scratch / "out", "predict.flip=true")[1],
-    }
-    for name, detect in models.items():
-        results = []
-        for i, image_id in enumerate(images.ids):
-            image = torch.from_numpy(np.array(images.picture(i))).permute(2, 0, 1) / 255
-            results += as_results(detect(image), image_id, images.category_ids)
-        figures[name] = score(truth, results, figures["evaluate"]["max_detections"]).metrics
-    for name, metrics in figures.items():
-        row(name, f"box AP {metrics['bbox']['AP']:.4f}", f"mask AP {metrics['segm']['AP']:.4f}")
+def _peak(checkpoint: Path, picture: np.ndarray) -> float:
+    segtrain.Predictor(checkpoint)(picture)
+    return gigabytes()
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (evaluate, tiles, large, exports)}
-    for wanted in sys.argv[2:] or parts:
-        with tempfile.TemporaryDirectory() as folder:
-            parts[wanted](sys.argv[1], validation_images(sys.argv[1]), Path(folder))
+    parts = "predictor", "command", "scores", "folder", "memory"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run_dir")
+    parser.add_argument("data", nargs="?")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(arguments.run_dir, arguments.data, Path(scratch))
+        for part in arguments.only:
+            getattr(bench, part)()

@@ -9,7 +9,7 @@ recipe: auto       # auto: planned from the data. torchvision: stock sizes, anch
 device: auto       # auto, cpu, cuda or cuda:N
 seed: 0
 resume: null       # a run folder, or auto: go on in run.dir if it holds a run, else start
-checkpoint: null   # evaluate, predict, export: a .pt file, or a run folder for its best.pt
+checkpoint: null   # evaluate, predict, export: a .pt file, or a run folder for its best.pt; the first two take model.onnx too
 predictions: null  # evaluate: a COCO results file to score in place of a checkpoint
 input: null        # predict: a file, folder or glob
 format: torchvision  # export: torchvision or onnx
@@ -69,11 +69,11 @@ model:
   anchor_sizes: auto     # five, in pixels, one for each pyramid level
   anchor_ratios: auto    # three, height over width
   proposals: auto        # per image, in training
-  test_proposals: auto   # per image, in validation and prediction
+  test_proposals: auto   # per image, in validation and prediction; null follows what each image holds
   box_rois: auto         # per image, for the box head
   positive_fraction: auto  # the share of those that may be objects
   mask_rois: auto        # per image, for the mask head (fast engine)
-  max_detections: auto   # per image: 100, or more if the data has more
+  max_detections: auto   # per image. Scoring takes 100, or more if the data has more; predict and export have no limit
   mask_pool: auto        # bins along a side of a mask RoI; its mask has twice as many cells. Stock has 14
   mask_margin: auto      # a mask may reach past its box by this share on each side (this and the next four need the fast engine)
   outline_head: auto     # draw outlines at full resolution; auto does so where the mask's grid would blur them
@@ -109,8 +109,12 @@ evaluate:
 
 predict:
   score_threshold: auto  # the one saved in the checkpoint
-  amp: auto              # as train.amp, for validation, evaluate and predict; auto is on for GPUs only
+  amp: auto              # as train.amp, for validation, evaluate and predict; auto is on for GPUs and CPUs with native bf16
+  min_objectness: 0.05   # weaker proposals are dropped unseen; 0 keeps them, as stock does, and is slower
   tile_size: auto        # for models trained on crops; null never tiles
   flip: false            # average with the mirrored image
   overlays: true
   masks: false           # also write instance-id masks, as a data set
+
+export:
+  int8: false            # with format=onnx: a smaller and faster model, calibrated on training pictures

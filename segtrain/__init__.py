@@ -7,9 +7,9 @@ from segtrain.errors import SegtrainError
 
 if TYPE_CHECKING:
     from segtrain.api import evaluate, train
-    from segtrain.checkpoint import load_model
     from segtrain.data.torchvision_style import collate, load_dataset, to_device
     from segtrain.prediction.predictor import Predictor
+    from segtrain.prediction.torchvision_model import load_model
 
 __all__ = ["Predictor", "SegtrainError", "collate", "evaluate", "load_dataset", "load_model", "to_device", "train"]
 
@@ -19,7 +19,7 @@ _HOMES = {
     "collate": "data.torchvision_style",
     "evaluate": "api",
     "load_dataset": "data.torchvision_style",
-    "load_model": "checkpoint",
+    "load_model": "prediction.torchvision_model",
     "to_device": "data.torchvision_style",
     "train": "api",
 }

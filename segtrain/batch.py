@@ -12,6 +12,7 @@ from torch import Tensor
 from segtrain.structures import Instances, Mask, Size, round_up, scaled
 
 IGNORE_STRIDE, SEMANTIC_STRIDE = 4, 8
+SIZE_MULTIPLE = 32  # that the network takes
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Batch:
     names: list[str]
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], multiple: int = 32, maps: WantedMaps = NO_MAPS) -> "Batch":
+    def of(cls, samples: Sequence[Sample], multiple: int = SIZE_MULTIPLE, maps: WantedMaps = NO_MAPS) -> "Batch":
         """Pad `samples` to a multiple of `multiple` pixels; a large one makes for few distinct shapes."""
         sizes = np.array([sample.image.shape[:2] for sample in samples], np.int64)
         height, width = (round_up(side, multiple) for side in sizes.max(0))
@@ -112,10 +113,7 @@ class Batch:
 
     def inside(self, stride: int = 1) -> Tensor:
         """bool [B, H / stride, W / stride], the cells whose centres are not padding."""
-        _, height, width, _ = self.images.shape
-        rows = torch.arange(stride // 2, height, stride, device=self.sizes.device) < self.sizes[:, :1]
-        columns = torch.arange(stride // 2, width, stride, device=self.sizes.device) < self.sizes[:, 1:]
-        return rows[:, :, None] & columns[:, None, :]
+        return not_padding(self.images, self.sizes, stride)
 
     def labelled(self, stride: int) -> Tensor:
         """Likewise, the cells that are neither padding nor on a crowd or void."""
@@ -151,6 +149,14 @@ class Batch:
             target = {"boxes": boxes[:count], "labels": labels[:count], "masks": masks}
             targets.append({key: torch.as_tensor(value).to(self.images.device) for key, value in target.items()})
         return targets
+
+
+def not_padding(images: Tensor, sizes: Tensor, stride: int = 1) -> Tensor:
+    """bool [B, H / stride, W / stride], for padded `images` [B, H, W, C] that have their own `sizes` [B, 2]."""
+    _, height, width, _ = images.shape
+    rows = torch.arange(stride // 2, height, stride, device=sizes.device) < sizes[:, :1]
+    columns = torch.arange(stride // 2, width, stride, device=sizes.device) < sizes[:, 1:]
+    return rows[:, :, None] & columns[:, None, :]
 
 
 def _class_maps(samples: Sequence[Sample], padded: Size, labels: tuple[int, ...]) -> np.ndarray:

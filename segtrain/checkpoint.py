@@ -8,13 +8,11 @@ from typing import Any, TypedDict
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision.models.detection import MaskRCNN
 
 from segtrain.config.options import DATA_PATHS
 from segtrain.data.splits import History
 from segtrain.errors import BadFile, SegtrainError
 from segtrain.model import outline, weights
-from segtrain.model.build import restored_model, warn_of_stock_forward_pass
 from segtrain.model.spec import ModelSpec
 from segtrain.pictures.preprocess import Intensity, Preprocess
 from segtrain.runtime.files import replacing
@@ -37,6 +35,8 @@ _BEFORE_THEY_EXISTED = {
     "model.pixel_classes": [],
     "model.balanced_rois": False,
     "model.quality_scores": False,
+    "predict.min_objectness": 0.0,
+    "export.int8": False,
 }
 
 
@@ -130,6 +130,10 @@ class Checkpoint:
     def load(cls, path: str | os.PathLike | None) -> "Checkpoint":
         """From a file, or from a run folder's best.pt."""
         file = checkpoint_file(path)
+        if is_onnx(file):
+            raise BadFile(
+                file, "is an ONNX model, which only evaluate, predict and Predictor take. Give its run folder."
+            )
         return cls.from_content(weights.read_tensors(file), file)
 
     @classmethod
@@ -173,15 +177,12 @@ def checkpoint_file(path: str | os.PathLike | None) -> Path:
     return file / BEST if file.is_dir() else file
 
 
+def is_onnx(file: Path) -> bool:
+    return file.suffix.lower() == ".onnx"
+
+
 def is_checkpoint(content: Any) -> bool:
     return isinstance(content, dict) and "format_version" in content
-
-
-def load_model(checkpoint: str | os.PathLike) -> MaskRCNN:
-    """A stock torchvision model, on the CPU and in eval mode, that resizes and stretches images as training did."""
-    saved = Checkpoint.load(checkpoint)
-    warn_of_stock_forward_pass(saved.spec, "load_model")
-    return restored_model(saved.spec.as_stock(), saved.model).eval()
 
 
 def plain_weights(model: torch.nn.Module) -> dict[str, Tensor]:

@@ -1,11 +1,11 @@
 """COCO run-length encoding, to and from cropped masks, without ever making a full-size canvas."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 from pycocotools import mask as coco_mask
 
+from segtrain.runtime.threads import ignoring_warnings
 from segtrain.structures import Mask, Size
 
 Entry = dict[str, Any]  # one annotation, result or category of a COCO file
@@ -102,6 +102,5 @@ def position_of(counts: bytes, number: int) -> int:
 
 def decode_whole(counts: bytes, size: Size) -> np.ndarray:
     """uint8 [height, width], from packed runs that `encode` wrote. Quicker than `decode`, and unchecked."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # pycocotools' own, under NumPy 2
+    with ignoring_warnings():  # pycocotools' own, under NumPy 2
         return coco_mask.decode({"size": list(size), "counts": counts})

@@ -47,9 +47,11 @@ def test_an_earlier_run_evaluates_to_its_figures_and_resumes_on_its_split(releas
     if torch.load(run / "checkpoints/best.pt", weights_only=True)["format_version"] == 1:
         assert split["val"] != opened(root).names()["val"]  # Today's rule would split otherwise.
 
-    found = segtrain.evaluate(run, settings={"run.dir": tmp_path / "scores", "device": "cpu"})
+    scoring = {"run.dir": tmp_path / "scores", "device": "cpu"}
+    found = segtrain.evaluate(run, settings=scoring | {"predict.amp": False, "predict.min_objectness": 0})
     assert wrote["segm"]["AP"] > 0.3
     assert (found["segm"], found["bbox"]) == (wrote["segm"], wrote["bbox"])
+    assert segtrain.evaluate(run, settings=scoring)["segm"]["AP"] == pytest.approx(wrote["segm"]["AP"], abs=0.03)
 
     assert resume(run).metrics == wrote
     assert resume(run, train__max_steps=4).metrics["train"]["steps"] == 4

@@ -3,35 +3,32 @@
 import glob
 import os
 import shutil
-import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from segtrain.checkpoint import Checkpoint, checkpoint_file
+from segtrain.checkpoint import checkpoint_file
 from segtrain.config.options import PIXEL_KEYS, Options
 from segtrain.data import accounting
 from segtrain.data.names import in_mask_folder
 from segtrain.data.tree import list_tree
 from segtrain.errors import BadFile, SegtrainError, Stopped
 from segtrain.pictures import decoding, drawing
-from segtrain.pictures.preprocess import Preprocess
 from segtrain.prediction import formats
-from segtrain.prediction.detector import Detector, Found, preprocess_for, threshold_for
+from segtrain.prediction.detector import Found
 from segtrain.prediction.journal import TABLES, Done, Journal
+from segtrain.prediction.trained import Trained, detector_for, limits_for, load_trained, preprocess_for, threshold_for
 from segtrain.runtime import devices
 from segtrain.runtime.console import counted, log, printable, progress, some
-from segtrain.runtime.machine import read_ahead
 from segtrain.runtime.outputs import Outputs, output_folder, stamp_of
 from segtrain.runtime.stopping import StopRequest
 
 MOST_IDS = 65535  # in a 16-bit mask
-TABLE_TIME_SHARE = 0.03  # The tables are written again as often as this share of the time allows.
 _CLASS_LIST = "dataset/classes.json"
 _DECIDING_KEYS = *PIXEL_KEYS, "input", "model.engine", "model.max_detections", "model.test_proposals"
 
@@ -48,7 +45,7 @@ class Source:
 def predict(options: Options, stop: StopRequest | None = None) -> Path:
     """Returns the folder of results."""
     sources, input_folder = _sources(options.input)
-    device, saved = devices.choose_device(options.device), Checkpoint.load(options.checkpoint)
+    device, saved = devices.choose_device(options.device), load_trained(options.checkpoint)
     threshold, preprocess = threshold_for(saved, options), preprocess_for(saved, options)
     # Without run.dir the results go under runs/, which is passed over when a folder is listed.
     folder = output_folder(options.run.dir, "predict", [input_folder] if options.run.dir else [])
@@ -58,26 +55,22 @@ def predict(options: Options, stop: StopRequest | None = None) -> Path:
     if len(todo) < len(sources):
         log.info(f"Going on: {counted(len(sources) - len(todo), 'picture')} were done before.")
 
-    stop, faults = stop or StopRequest(), []
-    with devices.using(device), stop.deferring():
-        detector = Detector.of(saved, options, device, threshold)
-        next_tables = 0.0
+    stop, faults = stop or StopRequest(), {}
+
+    def read(source: Source) -> np.ndarray | None:
         try:
-            for source, picture in _pictures(todo, preprocess):
-                if stop.signal_number:
-                    message = f"Stopped by a signal, with {len(journal)} of {len(sources)} pictures done and written."
-                    raise Stopped(
-                        f"{message} To go on, give the same command with run.dir={folder}", stop.signal_number
-                    )
-                if isinstance(picture, BadFile):
-                    faults.append(picture)
-                    continue
-                journal.add(_write_one(outputs, options, saved, source, picture, detector(picture)))
-                if (began := time.monotonic()) >= next_tables:
-                    journal.write_tables()
-                    next_tables = began + (time.monotonic() - began) / TABLE_TIME_SHARE
-        finally:
-            journal.write_tables()
+            return preprocess.read(source.path)
+        except BadFile as error:
+            faults[source.name] = error
+            return None
+
+    with devices.using(device), stop.deferring():
+        detector = detector_for(saved, options, device, limits_for(saved.spec, options, min_score=threshold))
+        with closing(detector.each(todo, read, partial(_write_one, outputs, options, saved), stop)) as results:
+            journal.add_all(progress(results, "Predicting", len(todo)))
+    if stop.signal_number and len(journal) + len(faults) < len(sources):
+        message = f"Stopped by a signal, with {len(journal)} of {len(sources)} pictures done and written."
+        raise Stopped(f"{message} To go on, give the same command with run.dir={folder}", stop.signal_number)
 
     log.info(f"{journal.objects} objects scoring over {threshold:.3f} in {len(journal)} images. Results: {folder}")
     if journal.at_the_limit:
@@ -86,7 +79,7 @@ def predict(options: Options, stop: StopRequest | None = None) -> Path:
             f"Raise model.max_detections: {some(journal.at_the_limit, 50)}"
         )
     if faults:
-        listed = "\n".join(f"  {fault}" for fault in faults)
+        listed = "\n".join(f"  {faults[name]}" for name in sorted(faults))
         raise SegtrainError(f"{counted(len(faults), 'file')} failed; the rest are done:\n{listed}")
     journal.remove()
     return folder
@@ -139,7 +132,7 @@ def _distinct_stems(names: list[str]) -> list[str]:
     return stems
 
 
-def _open_journal(outputs: Outputs, options: Options, saved: Checkpoint, sources: list[Source]) -> Journal:
+def _open_journal(outputs: Outputs, options: Options, saved: Trained, sources: list[Source]) -> Journal:
     """What an interrupted run of this very job did is kept. All other earlier results are removed."""
     settings = {
         key: value for key, value in options.flat().items() if key in _DECIDING_KEYS or key.startswith("predict.")
@@ -161,18 +154,8 @@ def _open_journal(outputs: Outputs, options: Options, saved: Checkpoint, sources
     return journal
 
 
-def _pictures(sources: list[Source], preprocess: Preprocess) -> Iterator[tuple[Source, np.ndarray | BadFile]]:
-    def read(source: Source) -> np.ndarray | BadFile:
-        try:
-            return preprocess.read(source.path)
-        except BadFile as error:
-            return error
-
-    return zip(sources, progress(read_ahead(read, sources), "Predicting", len(sources)))
-
-
 def _write_one(
-    outputs: Outputs, options: Options, saved: Checkpoint, source: Source, picture: np.ndarray, found: Found
+    outputs: Outputs, options: Options, saved: Trained, source: Source, picture: np.ndarray, found: Found
 ) -> Done:
     objects, size, files = found.instances, (picture.shape[0], picture.shape[1]), []
 

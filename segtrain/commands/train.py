@@ -19,8 +19,8 @@ from segtrain.data.scan import located
 from segtrain.data.splits import NO_HISTORY, History
 from segtrain.errors import SegtrainError
 from segtrain.model import weights
-from segtrain.model.spec import ModelSpec
-from segtrain.prediction.detector import engine_of
+from segtrain.model.build import restored_model
+from segtrain.model.spec import BY_AREA, ModelSpec
 from segtrain.runtime import devices
 from segtrain.runtime.console import duration, log, log_silenced, table
 from segtrain.runtime.distributed import World, joined
@@ -183,7 +183,7 @@ def _spec(config: RunConfig, data: DataSet, start: weights.Start) -> ModelSpec:
         anchor_sizes=tuple(model.anchor_sizes),
         anchor_ratios=tuple(model.anchor_ratios),
         proposals=model.proposals,
-        test_proposals=model.test_proposals,
+        test_proposals=model.test_proposals or BY_AREA,
         box_rois=model.box_rois,
         positive_fraction=model.positive_fraction,
         mask_rois=model.mask_rois,
@@ -238,7 +238,7 @@ def _publish(trainer: Trainer, best: Best, world: World) -> Run:
     found = best.evaluation
     if found is None:
         saved = world.from_leader(lambda: Checkpoint.load(folder.best))
-        found = trainer.evaluate(engine_of(saved, trainer.engine.device))
+        found = trainer.evaluate(restored_model(saved.spec, saved.weights).to(trainer.engine.device))
     if found is None:
         raise KeyboardInterrupt  # A signal came during the last step. The run is saved, and resuming publishes it.
 

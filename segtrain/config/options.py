@@ -128,7 +128,7 @@ class ModelOptions(Section):
     anchor_sizes: AnchorSizes | Auto
     anchor_ratios: AnchorRatios | Auto
     proposals: Count | Auto
-    test_proposals: Count | Auto
+    test_proposals: Count | Auto | None
     box_rois: RoiCount | Auto
     positive_fraction: Fraction | Auto
     mask_rois: Count | Auto
@@ -172,10 +172,15 @@ class EvaluateOptions(Section):
 class PredictOptions(Section):
     score_threshold: Share | Auto
     amp: Amp
+    min_objectness: Share
     tile_size: TileSide | Auto | None
     flip: bool
     overlays: bool
     masks: bool
+
+
+class ExportOptions(Section):
+    int8: bool
 
 
 class Options(Section):
@@ -194,6 +199,7 @@ class Options(Section):
     train: TrainOptions
     evaluate: EvaluateOptions
     predict: PredictOptions
+    export: ExportOptions
     given: frozenset[str] = Field(exclude=True)  # the keys that the user set, even if to the default
 
     def flat(self) -> dict[str, Any]:

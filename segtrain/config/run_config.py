@@ -30,7 +30,7 @@ class ModelConfig:
     anchor_sizes: list[float]
     anchor_ratios: list[float]
     proposals: int
-    test_proposals: int
+    test_proposals: int | None  # None follows what each image holds
     box_rois: int
     positive_fraction: float
     mask_rois: int
@@ -81,6 +81,7 @@ class ValidationConfig:
     tile_size: int | None
     tile_overlap: int
     flip: bool
+    min_objectness: float
     score_threshold: float | None  # to save with the model; None takes the best on the validation images
 
 

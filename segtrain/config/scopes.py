@@ -8,7 +8,10 @@ from segtrain.errors import SegtrainError
 _ALL = frozenset(TYPES)
 _ONLY_FOR_SPLITTING = {"data.val_fraction", "data.split_seed", "data.group"}
 _READING = frozenset(key for key in TYPES if key.startswith("data.")) - {*SIZE_KEYS, *_ONLY_FOR_SPLITTING}
-_LIMITS = frozenset({"model.max_detections", "model.test_proposals", "predict.score_threshold"})
+_PLACES = frozenset({"data.root", "data.val_root", "data.annotations", "data.val_annotations"})
+_LIMITS = frozenset(
+    {"model.max_detections", "model.test_proposals", "predict.score_threshold", "predict.min_objectness"}
+)
 _INFERENCE = _LIMITS | {
     *PIXEL_KEYS,
     "checkpoint",
@@ -18,7 +21,8 @@ _INFERENCE = _LIMITS | {
     "predict.tile_size",
     "predict.flip",
 }
-_TRAIN = _ALL - {"checkpoint", "predictions", "input", "format", "data.split", "predict.overlays", "predict.masks"}
+_TRAIN = _ALL - {"checkpoint", "predictions", "input", "format", "export.int8", "data.split"}
+_TRAIN -= {"predict.overlays", "predict.masks"}
 _SCORING_A_FILE = frozenset(
     "predictions run.dir data.annotations data.val_annotations model.max_detections evaluate.scorer "
     "predict.score_threshold".split()
@@ -29,7 +33,7 @@ SCOPES = {
     "check": _TRAIN - {"resume"},
     "evaluate": _INFERENCE | _READING | _SCORING_A_FILE,
     "predict": _INFERENCE | {"input", "run.dir", "predict.overlays", "predict.masks"},
-    "export": _LIMITS | {"checkpoint", "format", "run.dir"},
+    "export": _LIMITS | _PLACES | {"checkpoint", "format", "export.int8", "run.dir"},
     "download": frozenset({"model.name", "model.weights"}),
 }
 

@@ -12,13 +12,14 @@ from segtrain.errors import SegtrainError
 from segtrain.evaluation.pixels import pixel_scores
 from segtrain.evaluation.scoring import Scored, score
 from segtrain.evaluation.selection import best_threshold, model_score
-from segtrain.prediction.detector import Detector
+from segtrain.model.spec import ModelSpec
+from segtrain.prediction.detector import Detector, Found
 from segtrain.prediction.formats import coco_entries
 from segtrain.rle import Entry
 from segtrain.runtime.console import log, progress, some
 from segtrain.runtime.distributed import World
-from segtrain.runtime.machine import read_ahead
 from segtrain.runtime.stopping import StopRequest
+from segtrain.structures import Instances
 
 
 @dataclass(frozen=True)
@@ -101,22 +102,23 @@ class DatasetEvaluator:
         if len(by_image) < count:
             return None
         results = [entry for i in range(count) for entry in by_image[i]]
-        limit = detector.inference.limits.detections
-        return Evaluation.of(
-            self.truth, results, limit, self.scorer, threshold, self.images, detector.spec.pixel_classes
-        )
+        return self.scored(results, detector.spec, detector.inference.limits.detections, threshold)
+
+    def entries(self, i: int, found: Instances, spec: ModelSpec, limit: int) -> list[Entry]:
+        """The results that count, of those `found` in image `i`, best first."""
+        is_detected = ~np.isin(found.labels, spec.pixel_labels)  # The others have no limit.
+        found = found[is_detected * is_detected.cumsum() <= limit]
+        entries = coco_entries(found, self.images.size(i), self.images.ids[i], self._model_ids)
+        return [entry | {"file_name": self.images.name(i)} for entry in entries]
+
+    def scored(self, results: list[Entry], spec: ModelSpec, limit: int, threshold: float | None) -> Evaluation:
+        return Evaluation.of(self.truth, results, limit, self.scorer, threshold, self.images, spec.pixel_classes)
 
     def _results(self, detector: Detector, positions: range, stop: StopRequest) -> dict[int, list[Entry]]:
-        images, results = self.images, {}
-        for i, picture in zip(positions, progress(read_ahead(images.picture, positions), "Scoring", len(positions))):
-            if stop.signal_number:
-                break
-            found = detector(picture).instances
-            is_detected = ~np.isin(found.labels, detector.spec.pixel_labels)  # The others have no limit.
-            found = found[is_detected * is_detected.cumsum() <= detector.inference.limits.detections]
-            entries = coco_entries(found, images.size(i), images.ids[i], self._model_ids)
-            results[i] = [entry | {"file_name": images.name(i)} for entry in entries]
-        return results
+        def entries(i: int, _picture: np.ndarray, found: Found) -> tuple[int, list[Entry]]:
+            return i, self.entries(i, found.instances, detector.spec, detector.inference.limits.detections)
+
+        return dict(progress(detector.each(positions, self.images.picture, entries, stop), "Scoring", len(positions)))
 
 
 def _as_the_model_names_them(own: list[str], model_classes: list[str]) -> list[str]:

@@ -14,11 +14,13 @@ from segtrain.model import outline
 from segtrain.model.boxes import grown
 from segtrain.model.engine import Engine
 from segtrain.model.fast import FastEngine
+from segtrain.model.fast_network import FastNetwork
+from segtrain.model.frozen import Freezer
+from segtrain.model.network import Network
 from segtrain.model.spec import ModelSpec
-from segtrain.model.stock import StockEngine
+from segtrain.model.stock import StockEngine, StockNetwork
 from segtrain.model.transform import TrainedTransform
 from segtrain.pictures.preprocess import RGB
-from segtrain.runtime.console import log, some
 from segtrain.structures import Size
 
 _POOLED_LEVELS = 2, 3, 4, 5  # of the feature pyramid
@@ -46,16 +48,11 @@ def engine_for(name: str, model: MaskRCNN, spec: ModelSpec, device: torch.device
     return (FastEngine if name == "fast" else StockEngine)(model.to(device), spec)
 
 
-def warn_of_stock_forward_pass(spec: ModelSpec, user: str) -> None:
-    """`user` is what will run the model through torchvision's own code."""
-    if spec.pixel_labels:
-        names = some(spec.pixel_classes)
-        log.warning(
-            f"{user} does not run the outline head, and so will find little or nothing of: {names}. "
-            "For those, use segtrain predict or Predictor, on the fast engine."
-        )
-    elif spec.outline_head:
-        log.warning(f"{user} does not run the outline head, so its masks are coarser than those that were scored.")
+def network_for(name: str, model: MaskRCNN, spec: ModelSpec, dtype: torch.dtype) -> Network:
+    """That engine's inference, on the model's device. The fast one copies the weights as they are now."""
+    if name == "fast":
+        return FastNetwork(model, spec, Freezer.on(next(model.parameters()).device, dtype))
+    return StockNetwork(model, spec, dtype)
 
 
 class _MaskPool(MultiScaleRoIAlign):

@@ -1,8 +1,7 @@
-"""The fast engine: stock Mask R-CNN's mathematics, batched, in plain PyTorch."""
+"""The fast engine's training step: stock Mask R-CNN's mathematics, batched, in plain PyTorch."""
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -13,14 +12,13 @@ from segtrain.errors import SegtrainError
 from segtrain.model import boxes as box_ops
 from segtrain.model import heads, mask_geometry, outline, rpn
 from segtrain.model.backbone import FoldedBackbone
-from segtrain.model.engine import Detections, Engine, Output
+from segtrain.model.engine import Engine
 from segtrain.model.matching import Chosen, choose, with_true_boxes
 from segtrain.model.pooling import Pyramid
-from segtrain.model.spec import Limits, ModelSpec
+from segtrain.model.spec import ModelSpec
 from segtrain.runtime.devices import autocast
 from segtrain.structures import round_up
 
-MASKS_AT_ONCE_ON_GPU, MASKS_AT_ONCE_ON_CPU = 1024, 32  # This bounds memory, and on a CPU it stays in the cache.
 ROI_MULTIPLE_ON_GPU = 32
 
 
@@ -37,6 +35,7 @@ class FastEngine(Engine):
         super().__init__(model.to(memory_format=torch.channels_last), spec)
         self.like_gpu = self.device.type != "cpu" if like_gpu is None else like_gpu
         self.backbone = FoldedBackbone(model.backbone)
+        self.rpn_settings = rpn.Settings.of(model.rpn, self.device)
 
     @property
     def outline_head(self) -> outline.OutlineHead:
@@ -47,18 +46,19 @@ class FastEngine(Engine):
         return self.losses(batch, features, *self.propose(batch, features.pyramid, self.spec.proposals))
 
     def features(self, batch: Batch) -> Features:
-        stem, levels = self.backbone(self.normalised(batch))
+        stem, levels = self.backbone(self.normalise(batch.images, batch.sizes))
         return Features(Pyramid(levels), self.outline_head(stem, levels[0]) if self.spec.outline_head else None)
 
     def propose(self, batch: Batch, pyramid: Pyramid, count: int) -> tuple[Tensor, Tensor]:
         """The proposals [B, P, 4], and which of those [B, P] are not padding."""
-        return rpn.propose(self.model.rpn, pyramid, self._anchors(pyramid), batch.sizes, count, self.like_gpu)
+        outputs = rpn.dense_outputs(self.model.rpn, pyramid.levels)
+        return rpn.propose(self.rpn_settings, outputs, batch.sizes, count, self.like_gpu)
 
     def losses(
         self, batch: Batch, features: Features, proposals: Tensor, real: Tensor, shuffle: bool = True
     ) -> dict[str, Tensor]:
         region, roi_heads, spec, pyramid = self.model.rpn, self.model.roi_heads, self.spec, features.pyramid
-        anchors = self._anchors(pyramid)
+        anchors = rpn.anchors(self.rpn_settings.cell_anchors, pyramid.grids)
         sampled = choose(anchors[None], None, batch, region.proposal_matcher, region.fg_bg_sampler, shuffle)
         candidates, real = with_true_boxes(proposals, real, batch, jittered=spec.balanced_rois)
         matcher, sampler = roi_heads.proposal_matcher, roi_heads.fg_bg_sampler
@@ -88,20 +88,6 @@ class FastEngine(Engine):
             losses["loss_class_maps"] = outline.class_map_loss(features.maps.classes, batch)
         return losses
 
-    @torch.no_grad()
-    def detect(self, batch: Batch, limits: Limits) -> list[Output]:
-        pyramid, maps = self.features(batch)
-        image, boxes, labels, scores = self._best_boxes(batch, pyramid, limits)
-        grids = self._mask_grids(pyramid, image, boxes, labels)
-        owner, *arrays = (tensor.cpu().numpy() for tensor in (image, boxes, labels, scores, grids[:, 0], grids[:, 1:]))
-        bases = class_maps = np.zeros((*batch.images.shape[:3], 0), np.float32)
-        if maps:
-            bases, class_maps = maps.bases.cpu().numpy(), maps.classes.sigmoid().cpu().numpy()
-        return [
-            Output(Detections(*arrays)[owner == i], bases[i, :height, :width], class_maps[i, :height, :width])
-            for i, (height, width) in enumerate(batch.sizes.cpu().numpy())
-        ]
-
     def _box_losses(
         self, pooled: Tensor, chosen: Chosen, rois: Tensor, true_boxes: Tensor, labels: Tensor
     ) -> dict[str, Tensor]:
@@ -121,7 +107,7 @@ class FastEngine(Engine):
     ) -> dict[str, Tensor]:
         """RoIs whose `labels` [R] are 0 are idle."""
         hidden = heads.mask_features(self.model.roi_heads, pooled)
-        logits = heads.mask_logits(self.model.roi_heads, hidden, labels)
+        logits = heads.mask_logits(self.model.roi_heads.mask_predictor.mask_fcn_logits, hidden, labels)
         wanted = mask_geometry.targets(truth, logits.shape[1])
         each = {"loss_mask": F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean((1, 2))}
         if maps:
@@ -129,37 +115,6 @@ class FastEngine(Engine):
             with autocast(self.device, torch.float32):
                 each["loss_outline"] = outline.outline_losses(logits, blends, maps.bases, truth)
         return {name: _mean_where(labels > 0, values) for name, values in each.items()}
-
-    def _best_boxes(self, batch: Batch, pyramid: Pyramid, limits: Limits) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Image [D], box [D, 4], label [D] and score [D], of the classes that are not taken from the pixels."""
-        roi_heads = self.model.roi_heads
-        if len(self.spec.pixel_labels) == len(self.spec.class_names):
-            nothing = self.mean.new_zeros(0)
-            return nothing.long(), nothing.view(0, 4), nothing.long(), nothing
-        proposals, real = self.propose(batch, pyramid, limits.proposals)
-        (pooled,) = pyramid.gather(pyramid.roi_taps(proposals.flatten(0, 1), _image_of(real), heads.BOX_BINS))
-        hidden = heads.box_features(roi_heads, pooled)
-        return heads.best_boxes(roi_heads, hidden, proposals, real, batch.sizes, limits, self.spec.pixel_labels)
-
-    def _mask_grids(self, pyramid: Pyramid, image: Tensor, boxes: Tensor, labels: Tensor) -> Tensor:
-        """[D, 1 + K, G, G]: each mask's probabilities, and then its blends."""
-        roi_heads, spec = self.model.roi_heads, self.spec
-        rois, cells = box_ops.grown(boxes, spec.mask_margin), 2 * spec.mask_pool
-        grids = [boxes.new_zeros(0, 1 + outline.BASES * spec.outline_head, cells, cells)]
-        at_once = MASKS_AT_ONCE_ON_GPU if self.like_gpu else MASKS_AT_ONCE_ON_CPU
-        for first in range(0, len(boxes), at_once):
-            count = min(at_once, len(boxes) - first)
-            part = (first + torch.arange(self._padded(count), device=self.device)).clamp(max=len(boxes) - 1)
-            (pooled,) = pyramid.gather(pyramid.roi_taps(rois[part], image[part], spec.mask_pool))
-            hidden = heads.mask_features(roi_heads, pooled)
-            layers = [heads.mask_logits(roi_heads, hidden, labels[part]).sigmoid()[:, None]]
-            if spec.outline_head:
-                layers.append(self.outline_head.to_blends(hidden).float())
-            grids.append(torch.cat(layers, 1)[:count])
-        return torch.cat(grids)
-
-    def _anchors(self, pyramid: Pyramid) -> Tensor:
-        return rpn.anchors(self.model.rpn.anchor_generator, pyramid.grids, self.device)
 
     def _mask_slots(self, chosen: Chosen) -> tuple[Tensor, Tensor]:
         """Image and slot of the positives that the mask head trains on, packed across the batch by one host read.

@@ -1,19 +1,15 @@
 """The box and mask heads, computing only the one class that each RoI needs."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.models.detection.roi_heads import RoIHeads
-from torchvision.ops import batched_nms
 
-from segtrain.model import boxes as box_ops
-from segtrain.model.spec import Limits
 from segtrain.runtime.devices import autocast
 
 BOX_BINS = 7
 QUALITY_IOUS, LEAST_QUALITY = (0.3, 0.9), 0.1  # A box's class is wanted at 0 and at 1 for these IoUs, and in between.
-LEAST_SIDE = 1e-2  # of a detection, in pixels, as in stock
-_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def box_features(heads: RoIHeads, pooled: Tensor) -> Tensor:
@@ -26,7 +22,7 @@ def box_features(heads: RoIHeads, pooled: Tensor) -> Tensor:
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`F.linear`. In float32 on x86 it goes through oneDNN, which on AMD's CPUs is twice as fast as the default."""
-    if inputs.is_cpu and inputs.dtype == torch.float32 and _ONEDNN and not torch.is_autocast_enabled("cpu"):
+    if inputs.is_cpu and inputs.dtype == torch.float32 and ONEDNN and not torch.is_autocast_enabled("cpu"):
         return F.linear(inputs.to_mkldnn(), weight, bias).to_dense()
     return F.linear(inputs, weight, bias)
 
@@ -62,37 +58,8 @@ def mask_features(heads: RoIHeads, pooled: Tensor) -> Tensor:
     return heads.mask_predictor.conv5_mask(heads.mask_head(pooled.permute(0, 3, 1, 2))).relu_()
 
 
-def mask_logits(heads: RoIHeads, features: Tensor, labels: Tensor) -> Tensor:
-    """`mask_features` [R, C, G, G] to float32 [R, G, G], for each RoI's label [R]."""
-    predictor, hidden = heads.mask_predictor, features.permute(0, 2, 3, 1)
-    weight = predictor.mask_fcn_logits.weight.flatten(1).index_select(0, labels)
+def mask_logits(layer: nn.Conv2d, features: Tensor, labels: Tensor) -> Tensor:
+    """The mask head's last `layer`: `features` [R, C, G, G] to float32 [R, G, G], for each RoI's label [R]."""
+    hidden, weight = features.permute(0, 2, 3, 1), layer.weight.flatten(1).index_select(0, labels)
     logits = (hidden * weight.to(hidden.dtype)[:, None, None]).sum(-1)
-    return logits.float() + predictor.mask_fcn_logits.bias.index_select(0, labels)[:, None, None]
-
-
-def best_boxes(
-    heads: RoIHeads,
-    features: Tensor,
-    proposals: Tensor,
-    real: Tensor,
-    sizes: Tensor,
-    limits: Limits,
-    unwanted_labels: tuple[int, ...],
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Stock's detections from `proposals` [B, P, 4]: image [D], box [D, 4], label [D] and score [D], best first."""
-    scores = F.softmax(class_logits(heads, features), -1).view(*real.shape, -1)
-    for unwanted in unwanted_labels:
-        scores[..., unwanted] = 0
-    image, proposal, label = ((scores[..., 1:] > limits.min_score) & real[..., None]).nonzero().unbind(1)
-    label = label + 1
-    deltas = box_deltas(heads, features[image * real.shape[1] + proposal], label)
-    boxes = box_ops.clip(box_ops.decode(deltas, proposals[image, proposal], heads.box_coder.weights), sizes[image])
-    score = scores[image, proposal, label]
-
-    keep = box_ops.at_least(boxes, LEAST_SIDE).nonzero()[:, 0]
-    groups = image * scores.shape[-1] + label
-    # In float64, because batched_nms keeps groups apart by moving their boxes far from the origin.
-    keep = keep[batched_nms(boxes[keep].double(), score[keep].double(), groups[keep], heads.nms_thresh)]
-    owner = image[keep, None] == torch.arange(len(real), device=real.device)
-    keep = keep[((owner.cumsum(0) * owner).sum(1) <= limits.detections).nonzero()[:, 0]]
-    return image[keep], boxes[keep], label[keep], score[keep]
+    return logits.float() + layer.get_parameter("bias").index_select(0, labels)[:, None, None]

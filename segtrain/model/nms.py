@@ -1,4 +1,4 @@
-"""Non-maximum suppression over many equal-length lists at once."""
+"""Non-maximum suppression (NMS) over many lists of boxes at once."""
 
 import torch
 from torch import Tensor
@@ -15,11 +15,22 @@ def survivors(boxes: Tensor, real: Tensor, threshold: float, batched: bool) -> T
     """Which of the `real` [L, K] boxes [L, K, 4], each list sorted best first, greedy NMS keeps."""
     if batched and boxes.shape[1] <= LONGEST_MATRIX:
         return _by_fixed_point(boxes, real, threshold)
-    keep = torch.zeros_like(real)
-    for kept, listed, usable in zip(keep, boxes, real):
+    keep = []
+    for listed, usable in zip(boxes, real):
         index = usable.nonzero()[:, 0]
-        kept[index[nms(listed[index], -index.float(), threshold)]] = True
-    return keep
+        kept = index[nms(listed[index], -index.float(), threshold)]
+        keep.append(torch.zeros_like(usable, dtype=torch.int32).scatter(0, kept, 1))
+    return torch.stack(keep) > 0
+
+
+def within_groups(boxes: Tensor, scores: Tensor, groups: Tensor, sizes: Tensor, threshold: float) -> Tensor:
+    """The indices, best first, of those `boxes` [N, 4] that no better one of the same group [N] suppresses.
+
+    Groups are kept apart by moving them further than the image `sizes` reach. That calls for float64, which ONNX's
+    operator lacks; but an exported model has one image, and so few groups.
+    """
+    dtype = torch.float32 if torch.compiler.is_exporting() else torch.float64
+    return nms(boxes.to(dtype) + (groups * (sizes.max() + 1))[:, None], scores.to(dtype), threshold)
 
 
 def _by_fixed_point(boxes: Tensor, real: Tensor, threshold: float) -> Tensor:

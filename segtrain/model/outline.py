@@ -73,18 +73,31 @@ def outline_losses(logits: Tensor, blends: Tensor, bases: Tensor, truth: RoiTrut
 
     `logits` [R, G, G] are the mask head's, `blends` are [R, BASES, G, G], and `bases` are [B, H, W, BASES].
     """
-    _, height, width, _ = bases.shape
-    rows, row_weights = _lattice(truth.rois[:, 1], truth.rois[:, 3], height, logits.shape[1])
-    columns, column_weights = _lattice(truth.rois[:, 0], truth.rois[:, 2], width, logits.shape[2])
+    offsets = torch.rand(2, len(logits), POINTS, device=logits.device)
     grids = torch.cat((logits.sigmoid()[:, None], blends), 1)
-    spread = row_weights[:, None] @ grids @ column_weights[:, None].mT  # [R, 1 + BASES, POINTS, POINTS]
-
-    pixels = (truth.image[:, None, None] * height + rows[:, :, None]) * width + columns[:, None, :]
-    own_bases = bases.reshape(-1, BASES).index_select(0, pixels.flatten()).view(*pixels.shape, BASES)
-    refined = spread[:, 0].logit(LEAST_PROBABILITY) + (spread[:, 1:] * own_bases.permute(0, 3, 1, 2)).sum(1)
+    refined, rows, columns = refined_logits(grids, bases, truth.rois, truth.image, offsets)
     wanted = mask_geometry.truth_at(truth, rows[..., None] + 0.5, columns[..., None] + 0.5)
     entropy = F.binary_cross_entropy_with_logits(refined, wanted, reduction="none").mean((1, 2))
     return entropy + _dice_loss(refined.sigmoid(), wanted, (1, 2))
+
+
+def refined_logits(
+    grids: Tensor, bases: Tensor, rois: Tensor, image: Tensor, offsets: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The masks' logits [R, P, P] on a lattice of pixels in each RoI, and its rows and its columns [R, P].
+
+    `grids` [R, 1 + BASES, G, G] hold the mask head's probabilities and the blends. A RoI's sides are cut into P equal
+    parts, and `offsets` [2, R or 1, P], from 0 to 1, say where in each part the lattice lies.
+    """
+    _, height, width, _ = bases.shape
+    rows, row_weights = _lattice(rois[:, 1], rois[:, 3], offsets[0], height, grids.shape[2])
+    columns, column_weights = _lattice(rois[:, 0], rois[:, 2], offsets[1], width, grids.shape[3])
+    spread = row_weights[:, None] @ grids @ column_weights[:, None].mT  # [R, 1 + BASES, P, P]
+
+    pixels = (image[:, None, None] * height + rows[:, :, None]) * width + columns[:, None, :]
+    own_bases = bases.reshape(-1, BASES).index_select(0, pixels.flatten()).view(*pixels.shape, BASES)
+    correction = (spread[:, 1:] * own_bases.permute(0, 3, 1, 2)).sum(1)
+    return spread[:, 0].logit(LEAST_PROBABILITY) + correction, rows, columns
 
 
 def class_map_loss(logits: Tensor, batch: Batch) -> Tensor:
@@ -112,10 +125,10 @@ def _at_full_size(packed: Tensor) -> Tensor:
     return F.pixel_shuffle(packed, STRIDE).permute(0, 2, 3, 1).float()
 
 
-def _lattice(start: Tensor, end: Tensor, pixels: int, cells: int) -> tuple[Tensor, Tensor]:
-    """A random pixel [R, POINTS] in each equal part of R intervals, and its weights [R, POINTS, cells] on a grid."""
-    start, length = start[:, None], (end - start)[:, None].clamp(min=1e-3)
-    shares = (torch.arange(POINTS, device=start.device) + torch.rand(len(start), POINTS, device=start.device)) / POINTS
+def _lattice(start: Tensor, end: Tensor, offsets: Tensor, pixels: int, cells: int) -> tuple[Tensor, Tensor]:
+    """A pixel [R, P] in each equal part of R intervals, and its weights [R, P, cells] on a grid."""
+    start, length, points = start[:, None], (end - start)[:, None].clamp(min=1e-3), offsets.shape[1]
+    shares = (torch.arange(points, device=start.device) + offsets) / points
     chosen = (start + shares * length).floor().long().clamp(0, pixels - 1)  # clamped as integers, so NaN is safe
     position = (chosen + 0.5 - start) / length * cells - 0.5
     return chosen, (1 - (position[..., None] - torch.arange(cells, device=start.device)).abs()).clamp(min=0)

@@ -38,14 +38,18 @@ class Pyramid:
 
     def roi_taps(self, boxes: Tensor, image: Tensor, bins: int) -> Taps:
         """Stock `MultiScaleRoIAlign` of boxes [R, 4] in images [R], as taps [R, bins, bins, 16]."""
-        wanted = CANONICAL_LEVEL + torch.log2(box_ops.area(boxes).sqrt() / CANONICAL_SIDE) + LEVEL_EPSILON
-        level = (wanted.floor().long() - FINEST_LEVEL).clamp(0, COARSEST_LEVEL - FINEST_LEVEL)
+        level = _level_of(boxes)
         start, height, width = self.layout[level].unbind(1)
         boxes = boxes * torch.exp2(-float(FINEST_LEVEL) - level)[:, None]
         sides = (boxes[:, 2:] - boxes[:, :2]).clamp(min=1)
         rows = _edge_taps(sample_points(boxes[:, 1], sides[:, 1], bins), height[:, None, None])
         columns = _edge_taps(sample_points(boxes[:, 0], sides[:, 0], bins), width[:, None, None])
         return grid_taps(image * self.pixels + start, width, rows, columns)
+
+    def pool(self, boxes: Tensor, image: Tensor, bins: int) -> Tensor:
+        """Those taps' outputs, as [R, C, bins, bins]."""
+        (pooled,) = self.gather(self.roi_taps(boxes, image, bins))
+        return pooled.permute(0, 3, 1, 2)
 
     def patch_taps(self, pixel: Tensor, image: Tensor) -> Taps:
         """The zero-padded 3 x 3 patch round each of an image's pixels [R], as taps [R, 3, 3, 1]."""
@@ -64,9 +68,28 @@ class Pyramid:
         offsets = torch.cat([torch.arange(end - s.numel(), end, s[-1], device=device) for s, end in zip(shapes, ends)])
         rows = torch.cat([taps.rows.flatten() for taps in requests])
         weights = torch.cat([taps.weights.flatten() for taps in requests]).to(self.table.dtype)
-        sum_rows = _WeightedRows.apply if device.type == "cpu" else _weighted_rows
+        sum_rows = _WeightedRows.apply if device.type == "cpu" and self.table.requires_grad else _weighted_rows
         parts = sum_rows(self.table, rows, weights, offsets).split([shape[:-1].numel() for shape in shapes])
         return [part.view(*shape[:-1], self.table.shape[1]) for part, shape in zip(parts, shapes)]
+
+
+class ExportedPyramid(NamedTuple):
+    """Pools as `Pyramid` does, with the RoIAlign operator that ONNX runtimes have."""
+
+    levels: Sequence[Tensor]
+
+    def pool(self, boxes: Tensor, image: Tensor, bins: int) -> Tensor:
+        rois, level = torch.cat((image[:, None].float(), boxes), 1), _level_of(boxes)
+        chosen = [(level == k).nonzero()[:, 0] for k in range(COARSEST_LEVEL - FINEST_LEVEL + 1)]
+        pooled = [
+            torch.ops.torchvision.roi_align(
+                self.levels[k], rois[own], 2.0 ** -(FINEST_LEVEL + k), bins, bins, SAMPLES, False
+            )
+            for k, own in enumerate(chosen)
+        ]
+        order = torch.cat(chosen)
+        place = torch.zeros_like(level).scatter(0, order, torch.arange(order.shape[0]))
+        return torch.cat(pooled).index_select(0, place)
 
 
 def sample_points(start: Tensor, length: Tensor, bins: int) -> Tensor:
@@ -91,6 +114,12 @@ def grid_taps(start: Tensor, width: Tensor, rows: Taps, columns: Taps) -> Taps:
     line = start[:, None, None] + rows.rows * width[:, None, None]
     index = line[:, :, None, :, None] + columns.rows[:, None, :, None, :]
     return Taps(index.flatten(3), (rows.weights[:, :, None, :, None] * columns.weights[:, None, :, None, :]).flatten(3))
+
+
+def _level_of(boxes: Tensor) -> Tensor:
+    """[R], counted from the finest."""
+    wanted = CANONICAL_LEVEL + torch.log2(box_ops.area(boxes).sqrt() / CANONICAL_SIDE) + LEVEL_EPSILON
+    return (wanted.floor().long() - FINEST_LEVEL).clamp(0, COARSEST_LEVEL - FINEST_LEVEL)
 
 
 def _edge_taps(points: Tensor, length: Tensor) -> Taps:

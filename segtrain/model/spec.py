@@ -7,19 +7,28 @@ from segtrain.batch import NO_MAPS, WantedMaps
 from segtrain.pictures.preprocess import Preprocess
 from segtrain.structures import Resize, round_up
 
-STOCK_DETECTIONS, STOCK_MASK_POOL = 100, 14
+STOCK_PROPOSALS, STOCK_DETECTIONS, STOCK_MASK_POOL = 1000, 100, 14
 LOWEST_SCORE = 0.05  # stock torchvision's, and what AP is measured down to
 PROPOSALS_PER_DETECTION = 3
+BY_AREA = 0  # in place of a limit: as many as the picture has room for
+LEAST_ROOM, PIXELS_PER_OBJECT = 100, 64
 ROOM_FOR_MISTAKES = 1.2  # detections for each object of the fullest picture
+_TUPLES = "anchor_sizes", "anchor_ratios", "cut_labels", "pixel_labels"
 
 
 @dataclass(frozen=True)
 class Limits:
-    """How much one pass of inference may find in one picture."""
+    """How much one pass of inference may find in one picture or tile."""
 
-    proposals: int
-    detections: int
+    proposals: int = BY_AREA
+    detections: int = BY_AREA
     min_score: float = LOWEST_SCORE
+    min_objectness: float = 0.0  # of a proposal
+
+    def on(self, pixels: int) -> "Limits":
+        """For a picture of that many pixels, with each `BY_AREA` made a number."""
+        room = LEAST_ROOM + pixels // PIXELS_PER_OBJECT
+        return replace(self, proposals=self.proposals or room, detections=self.detections or room)
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,7 @@ class ModelSpec:
     anchor_sizes: tuple[float, ...] = (32, 64, 128, 256, 512)
     anchor_ratios: tuple[float, ...] = (0.5, 1.0, 2.0)
     proposals: int = 2000
-    test_proposals: int = 1000
+    test_proposals: int = STOCK_PROPOSALS  # or BY_AREA
     box_rois: int = 512
     positive_fraction: float = 0.25
     mask_rois: int = 128
@@ -70,19 +79,22 @@ class ModelSpec:
         return tuple(label for label in self.cut_labels if label not in self.pixel_labels)
 
     def limits(self, detections: int | None = None, proposals: int | None = None) -> Limits:
-        """The model's own, or others. More detections than it was planned for need more proposals."""
-        detections = detections or self.max_detections
-        needed = PROPOSALS_PER_DETECTION * detections if detections > self.max_detections else 0
-        return Limits(proposals or max(self.test_proposals, needed), detections)
+        """The model's own, or others. Its count of proposals was chosen for no more detections than its own."""
+        if detections is None:
+            detections = self.max_detections
+        if proposals is None:
+            proposals = self.test_proposals if BY_AREA < detections <= self.max_detections else BY_AREA
+        return Limits(proposals, detections)
 
     def stock_options(self) -> dict[str, Any]:
         """Keyword arguments for torchvision's model builders."""
+        test_proposals = self.test_proposals or max(STOCK_PROPOSALS, PROPOSALS_PER_DETECTION * self.max_detections)
         return {
             "num_classes": len(self.class_names) + 1,
             "rpn_pre_nms_top_n_train": self.proposals,
             "rpn_post_nms_top_n_train": self.proposals,
-            "rpn_pre_nms_top_n_test": self.test_proposals,
-            "rpn_post_nms_top_n_test": self.test_proposals,
+            "rpn_pre_nms_top_n_test": test_proposals,
+            "rpn_post_nms_top_n_test": test_proposals,
             "box_batch_size_per_image": self.box_rois,
             "box_positive_fraction": self.positive_fraction,
             "box_detections_per_img": self.max_detections,
@@ -97,6 +109,8 @@ class ModelSpec:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "ModelSpec":
+        """From a checkpoint, or from JSON, which has no tuples."""
+        values = values | {name: tuple(values[name]) for name in _TUPLES if name in values}
         return cls(**{**values, "preprocess": Preprocess.from_dict(values["preprocess"])})
 
 

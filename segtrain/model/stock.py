@@ -13,9 +13,11 @@ from torchvision.models.detection.roi_heads import RoIHeads
 from torchvision.models.detection.rpn import RegionProposalNetwork
 
 from segtrain.batch import Batch
-from segtrain.model.engine import Detections, Engine, Output
+from segtrain.model.engine import Engine
 from segtrain.model.matching import on_ignored
+from segtrain.model.network import Detections, Output
 from segtrain.model.spec import Limits, ModelSpec
+from segtrain.runtime.devices import autocast
 
 Losses = dict[str, Tensor]
 
@@ -83,22 +85,13 @@ class StockEngine(Engine):
         _, losses = self.run(batch, rpn, heads, batch.stock_targets())
         return losses
 
-    @torch.no_grad()
-    def detect(self, batch: Batch, limits: Limits) -> list[Output]:
-        rpn, heads = StockRpn(self.model.rpn, limits.proposals, None), StockRoIHeads(self.model.roi_heads, limits, None)
-        found, _ = self.run(batch, rpn, heads)
-        outputs = []
-        for one, size in zip(found, batch.sizes.tolist()):
-            boxes, labels, scores, masks = (one[key].cpu().numpy() for key in ("boxes", "labels", "scores", "masks"))
-            no_maps = np.zeros((*size, 0), np.float32)
-            outputs.append(Output(Detections(boxes, labels, scores, masks[:, 0], masks[:, :0]), no_maps, no_maps))
-        return outputs
-
     def run(
         self, batch: Batch, rpn: StockRpn, heads: StockRoIHeads, targets: Any = None, proposals: Any = None
     ) -> tuple[list[dict[str, Tensor]], Losses]:
         """As `GeneralizedRCNN.forward`, less its transform. `proposals`, if given, take the place of the RPN's."""
-        images = ImageList(self.normalised(batch).contiguous(), [tuple(size) for size in batch.sizes.tolist()])
+        images = ImageList(
+            self.normalise(batch.images, batch.sizes).contiguous(), [tuple(size) for size in batch.sizes.tolist()]
+        )
         with self._float_outputs():
             features = self.model.backbone(images.tensors)
             own_proposals, rpn_losses = rpn(images, features, targets)
@@ -113,6 +106,27 @@ class StockEngine(Engine):
             for layer in (self.model.backbone, self.model.rpn.head, heads.box_predictor, heads.mask_predictor):
                 stack.enter_context(layer.register_forward_hook(lambda _layer, _inputs, output: _as_float(output)))
             yield
+
+
+class StockNetwork:
+    def __init__(self, model: MaskRCNN, spec: ModelSpec, dtype: torch.dtype) -> None:
+        self.engine, self.dtype = StockEngine(model, spec).eval(), dtype
+        self.spec, self.device = self.engine.spec, self.engine.device
+
+    @torch.no_grad()
+    def detect(self, batch: Batch, limits: Limits) -> list[Output]:
+        rpn = StockRpn(self.engine.model.rpn, limits.proposals, None)
+        rpn.score_thresh = limits.min_objectness
+        with autocast(self.device, self.dtype):
+            found, _ = self.engine.run(
+                batch.to(self.device), rpn, StockRoIHeads(self.engine.model.roi_heads, limits, None)
+            )
+        outputs = []
+        for one, size in zip(found, batch.sizes.tolist()):
+            boxes, labels, scores, masks = (one[key].cpu().numpy() for key in ("boxes", "labels", "scores", "masks"))
+            no_maps = np.zeros((*size, 0), np.float32)
+            outputs.append(Output(Detections(boxes, labels, scores, masks[:, 0], masks[:, :0]), no_maps, no_maps))
+        return outputs
 
 
 def _leave_out(candidates: list[Tensor], labels: list[Tensor], ignored: Tensor | None) -> None:

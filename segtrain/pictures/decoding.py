@@ -5,7 +5,6 @@ import math
 import os
 import re
 import threading
-import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from PIL import ExifTags, Image
 
 from segtrain.config.options import MOST_CHANNELS
 from segtrain.errors import BadFile, OutOfMemory, SegtrainError, Unreadable
+from segtrain.runtime.threads import ignoring_warnings
 from segtrain.structures import Size, Turn
 
 EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pgm", ".ppm")
@@ -103,8 +103,7 @@ def decode(path: str | Path, keep_palette: bool = False) -> Decoded:
     try:
         with open(path, "rb") as file:
             header = file.read(26)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about odd metadata
+        with ignoring_warnings():  # about odd metadata
             tiff = _decode_tiff(path) if header[:2] in (b"II", b"MM") else None
             return tiff or _decode_with_pillow(path, header, keep_palette)
     except BadFile:
@@ -142,8 +141,7 @@ def from_memory(image: Any) -> Decoded:
 
 def pixels_of(path: str | Path) -> int:
     """From the header alone; 0 if that cannot be read."""
-    with suppress(Exception), warnings.catch_warnings():  # It is reported when it is decoded.
-        warnings.simplefilter("ignore")
+    with suppress(Exception), ignoring_warnings():  # It is reported when it is decoded.
         try:
             with Image.open(path) as image:
                 return image.width * image.height

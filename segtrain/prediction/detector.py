@@ -1,38 +1,46 @@
-"""From an 8-bit picture to its objects at the original size. Validation, evaluate and predict all come here."""
+"""From 8-bit pictures to their objects at the original size. Validation, evaluate and predict all come here.
 
+The caller's thread runs the network, on batches. Other threads read and cut what is to come, and paste what has been.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from segtrain.batch import Batch, Sample
-from segtrain.checkpoint import Checkpoint
-from segtrain.config.options import AUTO, Options
-from segtrain.model.build import engine_for, restored_model, warn_of_stock_forward_pass
-from segtrain.model.engine import Engine, Output
-from segtrain.model.spec import LOWEST_SCORE, PROPOSALS_PER_DETECTION, Limits, ModelSpec
-from segtrain.pictures.preprocess import Preprocess, resample
-from segtrain.prediction import joining, tiling
-from segtrain.prediction.class_maps import ClassMaps
+from segtrain.batch import SIZE_MULTIPLE, Batch, Sample
+from segtrain.model.network import Network, Output
+from segtrain.model.spec import LOWEST_SCORE, Limits
+from segtrain.prediction import joining
+from segtrain.prediction.assembly import Assembly, Part
 from segtrain.prediction.mirroring import averaged_with_mirror
-from segtrain.prediction.pasting import Paster
-from segtrain.runtime.devices import autocast, precision
-from segtrain.structures import Instances
+from segtrain.prediction.tiling import Tile
+from segtrain.runtime.devices import cores_per_process
+from segtrain.runtime.stopping import StopRequest
+from segtrain.runtime.threads import Helpers
+from segtrain.structures import Instances, Size, round_up
 
-ROOM_IN_A_TILE, MOST_IN_A_TILE = 4, 2000  # A tile may be larger than any training image, so its limit is higher.
+MOST_IN_A_BATCH = 64
+PIXELS_ON_CPU, MOST_PIXELS_ON_GPU = 2**18, 2**23  # of a batch
+GPU_BYTES_PER_PIXEL = 4000  # several times what a pass takes, since a GPU may be shared with training
+MOST_THREADS = 8
+BYTES_AHEAD = 2**28  # of pictures, in each stage of the pipeline
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Inference:
-    """How a model is run."""
+    """How a network is run."""
 
     limits: Limits
-    dtype: torch.dtype = torch.float32
     tile_size: int | None = None
     flip: bool = False
-    fixed_proposals: bool = False  # by the user, so that they do not grow with a tile's limit
 
 
 class Found(NamedTuple):
@@ -40,101 +48,146 @@ class Found(NamedTuple):
     hit_limit: bool  # there may be more objects than these
 
 
-class Detector:
-    def __init__(self, engine: Engine, inference: Inference) -> None:
-        self.engine, self.spec, self.inference = engine.eval(), engine.spec, inference
+class View(NamedTuple):
+    """One tile of one picture."""
 
-    @classmethod
-    def of(
-        cls, saved: Checkpoint, options: Options, device: torch.device, min_score: float = LOWEST_SCORE
-    ) -> "Detector":
-        """A checkpoint's model, run as it was in validation but for what `options` ask."""
-        asked = options.predict
-        inference = Inference(
-            limits=replace(limits_for(saved.spec, options), min_score=min_score),
-            dtype=precision(asked.amp, device),
-            tile_size=saved.spec.tile_size if asked.tile_size == AUTO else asked.tile_size,
-            flip=asked.flip,
-            fixed_proposals=options.model.test_proposals != AUTO,
-        )
-        return cls(
-            engine_of(saved, device, options.model.engine if "model.engine" in options.given else None), inference
-        )
+    item: Any  # the caller's
+    assembly: Assembly
+    tile: Tile
+
+    @property
+    def padded_size(self) -> Size:
+        x0, y0, x1, y1 = self.tile.window
+        return round_up(y1 - y0, SIZE_MULTIPLE), round_up(x1 - x0, SIZE_MULTIPLE)
+
+
+class Seen(NamedTuple):
+    view: View
+    output: Output
+    hit_limit: bool
+
+
+class Detector:
+    def __init__(self, network: Network, inference: Inference) -> None:
+        self.network, self.spec, self.inference = network, network.spec, inference
+        self.pixels_at_once = _pixels_at_once(network.device) // (2 if inference.flip else 1)
 
     def __call__(self, picture: np.ndarray) -> Found:
-        """`picture` is uint8 [H, W, C], as `preprocess.prepare` gives it."""
-        size = picture.shape[0], picture.shape[1]
-        scaled = self.spec.preprocess.resize.size(size)
-        paster = Paster(self.spec, size, scaled)
-        class_maps = ClassMaps(self.spec.pixel_labels, scaled)
-        tiles = tiling.tiles(scaled, self.inference.tile_size, self.spec.tile_overlap)
-        limits = self._tile_limits() if len(tiles) > 1 else self.inference.limits
+        """`picture` is uint8 [H, W, C], as `Preprocess.prepare` gives it."""
+        (found,) = self.each([picture], lambda item: item, lambda _item, _picture, found: found)
+        return found
 
-        parts, pieces, hit_limit = [], [], False
-        for tile in tiles:
-            x0, y0, x1, y1 = tile.window
-            left, top, right, bottom = paster.clipped(paster.to_original(np.array(tile.window))).tolist()
-            output = self._one_pass(resample(picture, (y1 - y0, x1 - x0), (left, top, right, bottom)), limits)
-            class_maps.add(output.class_maps, tile)
-            found = tiling.in_picture(output.found, tile)
-            pasted = partial(paster, bases=output.bases, window=tile.window)
-            hit_limit |= len(found[found.scores > self.inference.limits.min_score]) >= limits.detections
+    def each(
+        self,
+        items: Iterable[Item],
+        read: Callable[[Item], np.ndarray | None],
+        finish: Callable[[Item, np.ndarray, Found], Result],
+        stop: StopRequest | None = None,
+    ) -> Generator[Result, None, None]:
+        """What `finish` makes of each item, its picture and its objects, in order. Both functions run in threads.
 
-            is_cut = np.isin(found.labels, self.spec.joined_labels)
-            inner, rim = tiling.claimed(found[~is_cut], tile)
-            parts.append((pasted(inner), pasted(rim)))
-            cut, window = found[is_cut], (int(left), int(top), int(right), int(bottom))
-            for mask, label, score, in_core in zip(
-                pasted(cut).masks, cut.labels, cut.scores, tiling.in_core(cut, tile)
-            ):
-                pieces.append(joining.Piece(mask, int(label), float(score), window, bool(in_core)))
-        objects = Instances.joined([tiling.joined(parts), joining.joined(pieces), class_maps.objects(size)])
-        return Found(objects[objects.scores > self.inference.limits.min_score], hit_limit)
+        An item is passed over if `read` gives no picture. After a `stop`, only pictures that are through the network
+        are finished.
+        """
 
-    def _tile_limits(self) -> Limits:
-        limits, is_fixed = self.inference.limits, self.inference.fixed_proposals
-        if self.spec.joined_labels:  # Its tiles are as small as its crops, and weak pieces may join strong ones.
-            proposals = limits.proposals if is_fixed else min(limits.proposals, self.spec.proposals // 2)
-            return Limits(proposals, limits.detections, min(limits.min_score, joining.LEAST_SCORE))
-        detections = min(ROOM_IN_A_TILE * limits.detections, MOST_IN_A_TILE)
-        if is_fixed or detections <= limits.detections:
-            return replace(limits, detections=detections)
-        proposals = max(limits.proposals, PROPOSALS_PER_DETECTION * detections)
-        return replace(limits, detections=detections, proposals=proposals)
+        def finished(view: View, parts: list[Part], hit_limit: bool) -> Result:
+            objects = view.assembly.objects(parts)
+            found = Found(objects[objects.scores > self.inference.limits.min_score], hit_limit)
+            return finish(view.item, view.assembly.picture, found)
 
-    def _one_pass(self, image: np.ndarray, limits: Limits) -> Output:
-        views, view_limits = [image], limits
+        with closing(Helpers(min(cores_per_process(), MOST_THREADS))) as helpers:
+            pictures = helpers.ahead(lambda item: (item, read(item)), items)
+            images = helpers.ahead(lambda view: (view, view.assembly.cut(view.tile)), self._views(pictures, helpers))
+            parts = helpers.behind(_pasted, self._through_network(images, stop or StopRequest()))
+            yield from helpers.behind(lambda whole: finished(*whole), _by_picture(parts))
+
+    def _views(self, pictures: Iterable[tuple[Any, np.ndarray | None]], helpers: Helpers) -> Iterator[View]:
+        """It also sets the pipeline's depth: a batch, as far as memory holds that many of the largest picture yet."""
+        largest = 1
+        for item, picture in pictures:
+            if picture is not None:
+                assembly = Assembly(picture, self.spec, self.inference.tile_size)
+                views = [View(item, assembly, tile) for tile in assembly.tiles]
+                largest = max(largest, picture.nbytes)
+                in_a_batch = min(self.pixels_at_once // _area(views[0].padded_size), MOST_IN_A_BATCH)
+                helpers.depth = max(min(in_a_batch, BYTES_AHEAD // largest), 1)
+                yield from views
+
+    def _through_network(self, images: Iterable[tuple[View, np.ndarray]], stop: StopRequest) -> Iterator[Seen]:
+        """Padding would move the results, so only images of one padded size share a batch."""
+        for window in self._windows(images):
+            if stop.signal_number:
+                return
+            alike = defaultdict(list)
+            for position, (view, _) in enumerate(window):
+                alike[view.padded_size, self._limits(view)].append(position)
+            seen = {}
+            for (_, limits), positions in alike.items():
+                for position, result in zip(positions, self._one_pass([window[i][1] for i in positions], limits)):
+                    seen[position] = Seen(window[position][0], *result)
+            yield from (seen.pop(position) for position in range(len(window)))
+
+    def _windows(self, images: Iterable[tuple[View, np.ndarray]]) -> Iterator[list[tuple[View, np.ndarray]]]:
+        """Runs of images that would fit into one batch, and whose pictures fit into memory together."""
+        window: list[tuple[View, np.ndarray]] = []
+        pixels = held = 0
+        for view, image in images:
+            area = _area(view.padded_size)
+            if window and pixels + area > self.pixels_at_once:
+                yield window
+                window, pixels, held = [], 0, 0
+            window.append((view, image))
+            pixels += area
+            held += view.assembly.picture.nbytes // len(view.assembly.tiles)
+            if pixels + area > self.pixels_at_once or held > BYTES_AHEAD or len(window) == MOST_IN_A_BATCH:
+                yield window
+                window, pixels, held = [], 0, 0
+        if window:
+            yield window
+
+    def _limits(self, view: View) -> Limits:
+        limits = self.inference.limits.on(_area(view.padded_size))
+        if self.spec.joined_labels and len(view.assembly.tiles) > 1:  # Weak pieces may join strong ones.
+            return replace(limits, min_score=min(limits.min_score, joining.LEAST_SCORE))
+        return limits
+
+    def _one_pass(self, images: list[np.ndarray], limits: Limits) -> list[tuple[Output, bool]]:
+        """Each image's output, and whether the limit on detections may have cost it an object."""
+        mirrored, seen_limits = [], limits
         if self.inference.flip:  # A weak score in one view may still average to a good one.
-            views, view_limits = [image, image[:, ::-1]], replace(limits, min_score=min(limits.min_score, LOWEST_SCORE))
-        batch = Batch.of([Sample.unlabelled(view) for view in views]).to(self.engine.device)
-        with autocast(self.engine.device, self.inference.dtype):
-            output, *mirrored = self.engine.detect(batch, view_limits)
-        if mirrored:
-            output = averaged_with_mirror(output, mirrored[0])
-        return output._replace(found=output.found[output.found.scores > limits.min_score][: limits.detections])
+            mirrored = [image[:, ::-1] for image in images]
+            seen_limits = replace(limits, min_score=min(limits.min_score, LOWEST_SCORE))
+        outputs = self.network.detect(Batch.of([Sample.unlabelled(image) for image in images + mirrored]), seen_limits)
+
+        results = []
+        for i, output in enumerate(outputs[: len(images)]):
+            is_full = len(output.found) >= limits.detections
+            if mirrored:
+                output = averaged_with_mirror(output, outputs[len(images) + i])
+            found = output.found[output.found.scores > limits.min_score][: limits.detections]
+            results.append((output._replace(found=found), len(found) >= limits.detections if mirrored else is_full))
+        return results
 
 
-def limits_for(spec: ModelSpec, options: Options) -> Limits:
-    detections, proposals = options.model.max_detections, options.model.test_proposals
-    return spec.limits(None if detections == AUTO else detections, None if proposals == AUTO else proposals)
+def _pasted(seen: Seen) -> tuple[View, Part, bool]:
+    return seen.view, seen.view.assembly.pasted(seen.view.tile, seen.output), seen.hit_limit
 
 
-def preprocess_for(saved: Checkpoint, options: Options) -> Preprocess:
-    """The checkpoint's, but for the channels and the range that the user gives for these pictures."""
-    data = options.data
-    channels = data.channels if "data.channels" in options.given else None
-    intensity = data.intensity if "data.intensity" in options.given and data.intensity != AUTO else None
-    return saved.spec.preprocess.overridden(channels, intensity)
+def _by_picture(pasted: Iterable[tuple[View, Part, bool]]) -> Iterator[tuple[View, list[Part], bool]]:
+    parts, any_hit_limit = [], False
+    for view, part, hit_limit in pasted:
+        parts.append(part)
+        any_hit_limit |= hit_limit
+        if len(parts) == len(view.assembly.tiles):
+            yield view, parts, any_hit_limit
+            parts, any_hit_limit = [], False
 
 
-def threshold_for(saved: Checkpoint, options: Options) -> float:
-    asked = options.predict.score_threshold
-    return saved.score_threshold if asked == AUTO else asked
+def _pixels_at_once(device: torch.device) -> int:
+    if device.type != "cuda":
+        return PIXELS_ON_CPU
+    return min(torch.cuda.get_device_properties(device).total_memory // GPU_BYTES_PER_PIXEL, MOST_PIXELS_ON_GPU)
 
 
-def engine_of(checkpoint: Checkpoint, device: torch.device, engine: str | None = None) -> Engine:
-    """A checkpoint's model, on the named engine or the one that trained it."""
-    model = restored_model(checkpoint.spec, checkpoint.weights).requires_grad_(False)
-    if engine == "torchvision":
-        warn_of_stock_forward_pass(checkpoint.spec, "model.engine=torchvision")
-    return engine_for(engine or checkpoint.config["model.engine"], model, checkpoint.spec, device)
+def _area(size: Size) -> int:
+    return size[0] * size[1]

@@ -3,7 +3,8 @@
 import csv
 import io
 import json
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypedDict
 
 from segtrain.prediction.formats import CSV_COLUMNS
@@ -12,6 +13,7 @@ from segtrain.runtime.files import json_lines, replacing
 from segtrain.runtime.outputs import Outputs, Stamp
 
 TABLES = "predictions.json", "images.json", "objects.csv"
+TABLE_TIME_SHARE = 0.03  # The tables are written again as often as this share of the time allows.
 
 
 class Done(TypedDict):
@@ -55,10 +57,19 @@ class Journal:
             file.write(_line(self.job))
             file.writelines(_line(done) for done in self._earlier() if done["name"] in self)
 
-    def add(self, done: Done) -> None:
-        with self.path.open("ab") as file:
-            file.write(_line(done))
-        self._count(done)
+    def add_all(self, results: Iterable[Done]) -> None:
+        """The tables are written from time to time, and however this ends."""
+        next_tables = 0.0
+        try:
+            for done in results:
+                with self.path.open("ab") as file:
+                    file.write(_line(done))
+                self._count(done)
+                if (began := time.monotonic()) >= next_tables:
+                    self.write_tables()
+                    next_tables = began + (time.monotonic() - began) / TABLE_TIME_SHARE
+        finally:
+            self.write_tables()
 
     def remove(self) -> None:
         self.path.unlink()

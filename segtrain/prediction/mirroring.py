@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torchvision.ops import box_iou
 
-from segtrain.model.engine import Detections, Output
+from segtrain.model.network import Detections, Output
 
 SAME_OBJECT_IOU = 0.5  # between a box and one from the mirror image
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from segtrain.checkpoint import Checkpoint
 from segtrain.config.options import configure
 from segtrain.errors import SegtrainError
 from segtrain.pictures import decoding, drawing
-from segtrain.prediction.detector import Detector, preprocess_for, threshold_for
+from segtrain.prediction.detector import Found
+from segtrain.prediction.trained import detector_for, limits_for, load_trained, preprocess_for, threshold_for
 from segtrain.runtime.console import log
 from segtrain.runtime.devices import choose_device
 from segtrain.structures import Instances
@@ -64,6 +64,7 @@ class Predictor:
         **options: Any,
     ) -> None:
         named = {
+            "device": str(device),
             "model.engine": engine,
             "model.max_detections": max_detections,
             "data.channels": channels,
@@ -73,11 +74,12 @@ class Predictor:
         checked = configure(settings | {f"predict.{key}": value for key, value in options.items()})
         if for_files := sorted(checked.given & {"predict.masks", "predict.overlays"}):
             raise SegtrainError(f"Predictor does not use {for_files[0]}, since it writes no files. Leave it out.")
-        saved = Checkpoint.load(checkpoint)
+        saved = load_trained(checkpoint)
         self.class_names, self.score_threshold = saved.spec.class_names, threshold_for(saved, checked)
         self.preprocess = preprocess_for(saved, checked)
+        limits = limits_for(saved.spec, checked, min_score=self.score_threshold)
         with torch.random.fork_rng([]):
-            self.detector = Detector.of(saved, checked, choose_device(str(device)), self.score_threshold)
+            self.detector = detector_for(saved, checked, choose_device(checked.device), limits)
 
     @overload
     def __call__(self, image: Picture) -> Prediction: ...  # type: ignore[overload-overlap]
@@ -85,17 +87,27 @@ class Predictor:
     def __call__(self, image: Sequence[Picture]) -> list[Prediction]: ...
     def __call__(self, image: Picture | Sequence[Picture]) -> Prediction | list[Prediction]:
         """For a path, a PIL image, an array [H, W] or [H, W, C], or a tensor [C, H, W]. A list gives a list."""
-        if isinstance(image, list | tuple):
-            return [self._predict(one) for one in image]
-        return self._predict(image)
+        is_list = isinstance(image, list | tuple)
+        images: Any = image if is_list else [image]
+        results = list(self.detector.each(map(_pinned_down, images), self._read, self._prediction))
+        return results if is_list else results[0]
 
-    def _predict(self, image: Any) -> Prediction:
-        picture: Callable[[], np.ndarray]
-        if isinstance(image, str | os.PathLike):
-            picture = partial(self.preprocess.read, os.path.abspath(os.path.expanduser(image)))
-        else:
-            picture = self.preprocess.prepare(decoding.from_memory(image)).copy().view
-        found, hit_limit = self.detector(picture())
-        if hit_limit:
+    def _read(self, image: Any) -> np.ndarray:
+        if isinstance(image, str):
+            return self.preprocess.read(image)
+        return self.preprocess.prepare(image).copy()  # The caller may change their own.
+
+    def _prediction(self, image: Any, pixels: np.ndarray, found: Found) -> Prediction:
+        if found.hit_limit:
             log.warning("The limit on detections was reached, so this picture may hold more objects than were found.")
-        return Prediction(**vars(found), class_names=self.class_names, picture=picture)
+        picture: Callable[[], np.ndarray] = (
+            partial(self.preprocess.read, image) if isinstance(image, str) else pixels.view
+        )
+        return Prediction(**vars(found.instances), class_names=self.class_names, picture=picture)
+
+
+def _pinned_down(image: Picture) -> str | decoding.Decoded:
+    """A path that holds from any folder, or the values. A PIL image loads lazily, which two threads must not do."""
+    if isinstance(image, str | os.PathLike):
+        return os.path.abspath(os.path.expanduser(image))
+    return decoding.from_memory(image)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torchvision.ops import batched_nms
 
-from segtrain.model.engine import Detections
+from segtrain.model.network import Detections
 from segtrain.structures import Box, Instances, Size, round_up
 
 ALIGN = 64  # the coarsest stride: tiles that start on it see the features that one pass would

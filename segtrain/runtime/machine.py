@@ -78,18 +78,6 @@ def in_parallel(job: Callable[[Item], Result], items: Sequence[Item], label: str
         pool.shutdown(cancel_futures=True)
 
 
-def read_ahead(job: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map`, with the next result made in a thread while the caller works on this one."""
-    with ThreadPoolExecutor(1) as thread:
-        waiting = None
-        for item in items:
-            ready, waiting = waiting, thread.submit(job, item)
-            if ready:
-                yield ready.result()
-        if waiting:
-            yield waiting.result()
-
-
 _inherited: dict[str, Any] = {}
 
 

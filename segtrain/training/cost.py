@@ -39,7 +39,7 @@ class Hardware:
     @classmethod
     def of(cls, device: torch.device, ranks: int, options: Options) -> "Hardware":
         training = devices.precision(options.train.amp, device, auto_on_cpu=options.recipe == "auto")
-        inference = devices.precision(options.predict.amp, device)
+        inference = devices.precision(options.predict.amp, device, auto_on_cpu=options.model.engine == "fast")
         return cls(
             gpu=device.type == "cuda",
             ranks=ranks,

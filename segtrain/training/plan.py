@@ -22,7 +22,7 @@ from segtrain.config.run_config import (
     ValidationConfig,
 )
 from segtrain.data.profile import Profile
-from segtrain.model.spec import STOCK, ModelSpec
+from segtrain.model.spec import PROPOSALS_PER_DETECTION, STOCK, ModelSpec
 from segtrain.runtime.console import some
 from segtrain.structures import round_up
 from segtrain.training import cost
@@ -48,7 +48,8 @@ SAMPLES = 1_500, 100_000  # The effort is the highest at which the run still see
 LEAST_GPU_EFFORT = 0.5  # A GPU idles on smaller work.
 OBJECTS_SKETCHED = 20_000  # enough for quantiles, and quick to plan from many times
 
-SMALLEST_TILE, OVERLAP_PER_OBJECT, OVERLAP_MARGIN = 1024, 1.25, 32
+SMALLEST_TILE = 2048  # A pass over one takes about 2 GB. Overlaps are paid twice, so only memory calls for tiles.
+OVERLAP_PER_OBJECT, OVERLAP_MARGIN = 1.25, 32
 
 MASK_ROIS_PER_OBJECT = 10  # at most, in the estimate of a step's cost
 CPU_BATCH, GPU_BATCH, LEAST_STEPS_PER_PASS = (2, 8), 8, 4
@@ -298,11 +299,11 @@ def _validations(options: Options, work: Work, val: Profile, hardware: Hardware)
     """Few are worth their time in a short run, where the last is nearly always the best."""
     asked, images = options.train, len(val.counts)
     detections = np.minimum(2 * val.counts + 20, work.model.max_detections).sum()  # with the doubtful ones
+    proposals = (
+        images * work.model.test_proposals if work.model.test_proposals else PROPOSALS_PER_DETECTION * detections
+    )
     gflop = cost.inference_gflop(
-        work.model,
-        val.pixels(work.view.resize, work.view.crop)[0].sum(),
-        images * work.model.test_proposals,
-        detections,
+        work.model, val.pixels(work.view.resize, work.view.crop)[0].sum(), proposals, detections
     )
     seconds = max(gflop / hardware.inference_gflops, LEAST_SECONDS_PER_IMAGE * images / hardware.ranks)
     seconds += SCORING_SECONDS
@@ -327,6 +328,7 @@ def _validation(options: Options, view: View, train: Profile) -> ValidationConfi
         tile_size=planned if asked.tile_size == AUTO else asked.tile_size,
         tile_overlap=overlap,
         flip=asked.flip,
+        min_objectness=asked.min_objectness,
         score_threshold=None if asked.score_threshold == AUTO else asked.score_threshold,
     )
 

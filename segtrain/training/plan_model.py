@@ -21,7 +21,7 @@ FIRST_ANCHOR, ANCHOR_SPAN, MOST_ANCHOR = (8, 32), 16, 1024  # limits of the firs
 STOCK_RATIOS_FIT, RATIO_LIMITS, LEAST_RATIO_STEP = (0.4, 2.5), (0.125, 8), 1.5
 
 # Counts, for each image.
-PROPOSALS, MOST_PROPOSALS, PIXELS_PER_TEST_PROPOSAL = (500, 2000), 4000, 256
+PROPOSALS, MOST_PROPOSALS = (500, 2000), 4000
 BOX_ROIS, POSITIVE_FRACTION = (96, 512), (0.5, 0.25)
 MASK_ROIS = 4, 64  # with stock's pooler; a smaller one gets as many as cost the same
 IDLE_COUNTS = 100, 32, 2  # of proposals, box RoIs and mask RoIs, where nothing is predicted with them
@@ -48,12 +48,10 @@ def plan_model(
     why = f"an image holds up to {most} objects"
     max_detections = choose("model.max_detections", asked.max_detections, detection_limit(most), why)
 
-    whole, _ = train.pixels(view.resize, view.crop)
-    for_the_area = STOCK.test_proposals
-    if options.recipe == "auto":
-        for_the_area = min(round_up(np.median(whole) / PIXELS_PER_TEST_PROPOSAL, 100), STOCK.test_proposals)
-    planned = max(for_the_area, PROPOSALS_PER_DETECTION * max_detections)
-    why = "grows with the image, and three for each detection"
+    planned, why = None, "follows what each image holds"
+    if options.recipe == "torchvision":
+        planned = max(STOCK.test_proposals, PROPOSALS_PER_DETECTION * max_detections)
+        why = "stock's, or three for each detection"
     test_proposals = choose("model.test_proposals", asked.test_proposals, planned, why)
 
     proposals, box_rois, positive_fraction, mask_rois = _training_counts(options, choices, view, heads, train, effort)

@@ -37,6 +37,7 @@ _FREE_KEYS = {
     *_READING_KEYS,
     *LENGTH_KEYS,
     *("device", "resume", "run.dir", "model.compile", "evaluate.scorer", "predict.amp", "predict.tile_size"),
+    "predict.min_objectness",
     *("train.accumulate", "train.amp", "train.workers", "train.validations", "train.val_time_share"),
     *("train.patience", "train.cache_gb", "train.save_every_seconds", "train.log_every_steps"),
 }

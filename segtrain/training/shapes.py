@@ -12,6 +12,7 @@ from segtrain.data.masks.codes import EIGHT_WAYS, union
 from segtrain.data.profile import ClassShape
 from segtrain.model import mask_geometry
 from segtrain.model.spec import STOCK_MASK_POOL
+from segtrain.prediction.pasting import paste
 from segtrain.structures import Mask, scaled
 
 OBJECTS_TRIED, LEAST_TRIED_OF_A_CLASS, TRIED_OF_A_THIN_CLASS = 300, 5, 60
@@ -43,8 +44,8 @@ def round_trip_iou(mask: Mask) -> float:
     height, width = mask.pixels.shape
     box, layout = torch.tensor([[0.0, 0.0, width, height]]), torch.tensor([[0, height, width]])
     truth = mask_geometry.RoiTruth(box, torch.tensor([0]), box, layout, torch.from_numpy(mask.pixels.flatten()))
-    (grid,) = mask_geometry.targets(truth, 2 * STOCK_MASK_POOL)
-    back = mask_geometry.paste(grid.numpy(), box[0].numpy(), (height, width))
+    grids = mask_geometry.targets(truth, 2 * STOCK_MASK_POOL)
+    (back,) = paste(grids.numpy(), box.numpy(), (height, width))
     shared = int((mask.pixels[back.slices] & back.pixels).sum())
     return shared / (mask.area + back.area - shared)
 

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -26,8 +26,7 @@ from segtrain.errors import SegtrainError, Stopped
 from segtrain.evaluation.evaluator import DatasetEvaluator, Evaluation
 from segtrain.evaluation.matches import UNMEASURED_THRESHOLD
 from segtrain.model import weights
-from segtrain.model.build import engine_for, new_model, restored_model
-from segtrain.model.engine import Engine
+from segtrain.model.build import engine_for, network_for, new_model, restored_model
 from segtrain.model.spec import ModelSpec
 from segtrain.prediction.detector import Detector, Inference
 from segtrain.report.scores_page import sample_overlays
@@ -91,7 +90,8 @@ class Trainer:
 
         model, averaged = _models(setup)
         self.engine = engine_for(self.config.model.engine, model, self.spec, device).train()
-        self.ema_engine = engine_for(self.config.model.engine, averaged.requires_grad_(False), self.spec, device)
+        # An engine lays its weights out, and the average is updated fastest in the same layout.
+        averaged = engine_for(self.config.model.engine, averaged.requires_grad_(False), self.spec, device).model
         self.ema = ModelEma(model, averaged, self.config.optimiser.average)
         self.optimiser = Optimiser(model, self.config.optimiser, self.dtype)
 
@@ -138,11 +138,13 @@ class Trainer:
         assert self.best
         return self.best
 
-    def evaluate(self, engine: Engine) -> Evaluation | None:
+    def evaluate(self, model: MaskRCNN) -> Evaluation | None:
         """On the validation images, shared out among the ranks. None if a signal cut it short."""
         validation = self.config.validation
         dtype = getattr(torch, self.config.machine.inference_precision)
-        detector = Detector(engine, Inference(self.spec.limits(), dtype, validation.tile_size, validation.flip))
+        limits = replace(self.spec.limits(), min_objectness=validation.min_objectness)
+        network = network_for(self.config.model.engine, model, self.spec, dtype)
+        detector = Detector(network, Inference(limits, validation.tile_size, validation.flip))
         with cudnn_tuning(False):  # Shapes vary too much here.
             return self.evaluator.evaluate(detector, validation.score_threshold, self.world, self.stop)
 
@@ -285,7 +287,7 @@ class Trainer:
             for values in self.ema.averaged.buffers():
                 torch.distributed.broadcast(values, 0)
         try:
-            found = self.evaluate(self.ema_engine)
+            found = self.evaluate(self.ema.averaged)
         except SegtrainError as error:
             self._tick(training=False)
             self._save()

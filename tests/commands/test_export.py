@@ -1,94 +1,208 @@
+"""Every form of a model against `Predictor`. Tracing takes a while, so few ONNX files serve many tests."""
+
 import copy
 import json
 import re
+import runpy
+import shutil
 import signal
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import tifffile
 import torch
-from scenes import NAMES, REPO, call, contents, curved_scenes, mask_ious, resume, scenes, train_tiny, write_classes
+from scenes import (
+    NAMES,
+    REPO,
+    call,
+    contents,
+    curved_scenes,
+    mask_ious,
+    resume,
+    save,
+    scenes,
+    train_tiny,
+    write_classes,
+)
+from torchvision.models.detection import MaskRCNN
 
 import segtrain
 from segtrain.checkpoint import Checkpoint
 from segtrain.commands.export import export
 from segtrain.commands.predict import predict
 from segtrain.commands.train import first_weights
+from segtrain.model import outline
+from segtrain.model.spec import Limits
+from segtrain.pictures import decoding
 from segtrain.pictures.preprocess import Intensity, Preprocess, resample
-from segtrain.prediction.export import require_same
+from segtrain.prediction.export import for_onnx
+from segtrain.prediction.export.stages import Prepare
+from segtrain.prediction.onnx_model import NETWORK_INPUTS
 from segtrain.structures import Resize
 
 LOW, HIGH = 1000, 3550
+EXACT = {"device": "cpu", "amp": False}
+
+
+def changed(checkpoint, path, **spec):
+    saved = Checkpoint.load(checkpoint)
+    replace(saved, spec=replace(saved.spec, **spec)).save(path)
+    return path
 
 
 @pytest.fixture(scope="module")
-def deep(learned_as_stock, tmp_path_factory):
-    """The learned model, as if trained on 16-bit pictures of twice the size."""
-    saved, path = Checkpoint.load(learned_as_stock), tmp_path_factory.mktemp("deep") / "deep.pt"
-    replace(
-        saved,
-        spec=replace(saved.spec, preprocess=Preprocess(Resize(scale=0.5), intensity=Intensity(True, (LOW, HIGH)))),
-    ).save(path)
+def outlined(learned, tmp_path_factory):
+    """The learned model at another scale, with a wide margin and an outline head that visibly changes its masks."""
+    saved, path = Checkpoint.load(learned), tmp_path_factory.mktemp("outlined") / "outlined.pt"
+    torch.manual_seed(0)
+    head = outline.OutlineHead(len(NAMES), 0)
+    with torch.no_grad():  # Smooth bases near 1, whose blends thin every mask.
+        head.to_bases.weight.copy_(0.2 * head.to_bases.weight[::4].repeat_interleave(4, 0))
+        head.to_bases.bias.fill_(1)
+        head.to_blends.weight.normal_(std=0.01)
+        head.to_blends.bias.fill_(-0.6)
+    weights = {f"{outline.NAME}.{key}": value for key, value in head.state_dict().items()}
+    spec = replace(saved.spec, outline_head=True, mask_margin=0.1, preprocess=Preprocess(Resize(scale=1.1)))
+    replace(saved, spec=spec, outline=weights).save(path)
     yield path
     path.unlink()
 
 
-def raw(n):
-    """uint16 [H, W, 3]."""
-    return np.kron(curved_scenes()[n].image, np.ones((2, 2, 1), np.uint16)) * 10 + LOW
+@pytest.fixture(scope="module")
+def traced(outlined):
+    return for_onnx.network_graph(Checkpoint.load(outlined))
 
 
-def assert_as_predicted(boxes, scores, masks, image, checkpoint):
-    wanted = segtrain.Predictor(checkpoint, "cpu")(image)
+@pytest.fixture
+def traced_once(traced, monkeypatch):
+    monkeypatch.setattr(for_onnx, "network_graph", lambda _saved: copy.deepcopy(traced))
+
+
+@pytest.fixture(scope="module")
+def shipped(outlined, traced, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shipped")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(for_onnx, "network_graph", lambda _saved: copy.deepcopy(traced))
+        file = call(export, checkpoint=outlined, format="onnx", run__dir=folder)
+    yield file
+    shutil.rmtree(folder)
+
+
+def as_tensor(image):
+    """[H, W, C], as the exports take it."""
+    return torch.from_numpy(image.astype(np.float32) / (255 if image.dtype == np.uint8 else 1)).permute(2, 0, 1)
+
+
+def assert_as_predicted(found, image, checkpoint, least_iou=0.97):
+    wanted = segtrain.Predictor(checkpoint, **EXACT)(image)
     assert len(wanted) >= 3
-    distance = np.abs(np.asarray(boxes)[:, None] - wanted.boxes).max(-1)
+    distance = np.abs(np.asarray(found["boxes"])[:, None] - wanted.boxes).max(-1)
     assert np.median(distance.min(0)) < 0.2
     assert distance.min(0).max() < 8  # NMS may choose the other of two near-equal boxes
-    np.testing.assert_allclose(np.asarray(scores)[distance.argmin(0)], wanted.scores, atol=0.02)
-    pixels = np.asarray(masks)[distance.argmin(0), 0] > 0.5
-    assert np.median(mask_ious(pixels, wanted.full_masks(image.shape[:2])).diagonal()) > 0.85
+    twins = distance.argmin(0)
+    assert np.asarray(found["labels"])[twins].tolist() == wanted.labels.tolist()
+    np.testing.assert_allclose(np.asarray(found["scores"])[twins], wanted.scores, atol=0.03)
+    pixels = np.asarray(found["masks"])[twins, 0] > 0.5
+    assert np.median(mask_ious(pixels, wanted.full_masks(image.shape[:2])).diagonal()) > least_iou
 
 
-def test_load_model_applies_the_scale_and_the_range(deep):
-    model, pixels = segtrain.load_model(deep), torch.from_numpy(raw(0).astype(np.int32)).permute(2, 0, 1)
-    with torch.no_grad():
-        for found in model([pixels, (pixels - LOW) / (HIGH - LOW)]):
-            assert_as_predicted(found["boxes"], found["scores"], found["masks"], raw(0), deep)
+def doc_examples(word):
+    blocks = re.findall(r"```python\n(.*?)```", (REPO / "docs/export.md").read_text(encoding="utf-8"), re.S)
+    chosen = [block for block in blocks if word in block]
+    assert chosen and "segtrain" not in "".join(chosen)
+    return chosen
 
 
-def test_load_model_takes_a_picture_that_padding_enlarges_much(learned_as_stock):
-    image = curved_scenes()[3].image
-    assert len(image) == 67  # Padded to 96, it makes stock torchvision pool from the wrong places.
-    with torch.no_grad():
-        (found,) = segtrain.load_model(learned_as_stock)([torch.from_numpy(image).permute(2, 0, 1) / 255])
-    assert_as_predicted(found["boxes"], found["scores"], found["masks"], image, learned_as_stock)
+def by_the_loader(image, monkeypatch):
+    """What the docs' example finds, with model.pt and loader.py in the current folder."""
+    (code,) = doc_examples("model.pt")
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "loader", SimpleNamespace(**runpy.run_path("loader.py")))
+        exec(code, names := {"image": as_tensor(image)})
+    return names["found"]
+
+
+def by_onnxruntime(image):
+    """What the docs' example finds, with model.onnx in the current folder."""
+    exec(doc_examples("find_objects")[0], names := {})
+    objects = list(names["find_objects"](names["session"], as_tensor(image).numpy()))
+    masks = np.zeros((len(objects), 1, *image.shape[:2]), bool)
+    for canvas, (*_, place, mask) in zip(masks, objects):
+        canvas[0][place] = mask
+    return {key: [one[i] for one in objects] for i, key in enumerate(("boxes", "labels", "scores"))} | {"masks": masks}
+
+
+def test_the_outline_head_and_the_margin_show_in_the_masks(outlined, tmp_path):
+    """Or else a form of the model could leave them out, and pass."""
+    image, saved = curved_scenes()[3].image, Checkpoint.load(outlined)
+    replace(saved, spec=replace(saved.spec, outline_head=False), outline={}).save(tmp_path / "plain.pt")
+    wanted = segtrain.Predictor(outlined, **EXACT)(image).full_masks(image.shape[:2])
+    for other in (tmp_path / "plain.pt", changed(outlined, tmp_path / "tight.pt", mask_margin=0.0)):
+        found = segtrain.Predictor(other, **EXACT)(image).full_masks(image.shape[:2])
+        assert np.median(mask_ious(wanted, found).max(1)) < 0.93
+
+
+def test_load_model_gives_predictors_objects_past_any_limit_of_the_run(outlined, tmp_path):
+    path = changed(outlined, tmp_path / "small.pt", max_detections=5, tile_size=192)
+    image = np.tile(curved_scenes()[3].image, (3, 2, 1))
+    model, wanted = segtrain.load_model(path), segtrain.Predictor(path, "cpu", score_threshold=0.05)(image)
+    (found,) = model([as_tensor(image)])
+    assert isinstance(model, MaskRCNN) and len(wanted) > 30
+    np.testing.assert_array_equal(found["scores"], wanted.scores)
+    np.testing.assert_array_equal(found["masks"][:, 0], wanted.full_masks(image.shape[:2]))
+
+
+def test_load_model_follows_stocks_settings_and_its_own_training(learned):
+    model, scene = segtrain.load_model(learned), curved_scenes()[3]
+    images = [as_tensor(scene.image)]
+    (before,) = model(images)
+    model.roi_heads.detections_per_img = 2
+    assert len(model(images)[0]["scores"]) == 2 < len(before["scores"])
+
+    target = {"boxes": torch.tensor(scene.boxes).float(), "labels": torch.tensor(scene.labels)}
+    losses = model.train()(images, [target | {"masks": torch.from_numpy(np.stack(scene.masks)).byte()}])
+    sum(losses.values()).backward()
+    model.roi_heads.box_predictor.cls_score.bias.data[0] += 100
+    assert model.eval()(images)[0]["masks"].shape == (0, 1, *scene.image.shape[:2])
 
 
 @pytest.mark.parametrize("factor", [0.37, 1.6])
 def test_the_transform_resizes_as_training_does(pretrained, factor):
     transform, image = copy.deepcopy(pretrained[0].transform), scenes()[0].image
     transform.preprocess, transform.image_mean, transform.image_std = Preprocess(Resize(factor)), [0] * 3, [1 / 255] * 3
-    resized, _ = transform.resize(torch.from_numpy(image).permute(2, 0, 1) / 255)
-    wanted = resample(image, Resize(factor).size(image.shape[:2]))
-    assert (resized.permute(1, 2, 0).round().numpy() == wanted).mean() > 0.99
+    resized, _ = transform.resize(as_tensor(image))
+    assert np.array_equal(resized.permute(1, 2, 0).round(), resample(image, Resize(factor).size(image.shape[:2])))
 
 
-def by_the_docs(image):
-    """What the docs' loader finds in a raw picture [H, W, C], with model.pt in the current folder."""
-    blocks = re.findall(r"```python\n(.*?)```", (REPO / "docs/prediction.md").read_text(), re.S)
-    (code,) = (block for block in blocks if "model.pt" in block)
-    assert "segtrain" not in code
-    exec(code, names := {"image": torch.from_numpy(image.astype(np.float32)).permute(2, 0, 1)})
-    return names["found"]
+def test_the_loader_runs_without_segtrain_and_states_its_score(outlined, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(call(export, checkpoint=outlined, run__dir=tmp_path).parent)
+    assert not re.search(r"(import|from) segtrain", (tmp_path / "loader.py").read_text(encoding="utf-8"))
+    image = curved_scenes()[3].image
+    assert_as_predicted(by_the_loader(image, monkeypatch), image, outlined)
+    scores = torch.load("model.pt", weights_only=True)["scores"]
+    assert scores["export"]["mask_AP"] == pytest.approx(scores["checkpoint"]["mask_AP"], abs=0.04)
+    assert scores["export"]["mask_AP"] > 0.1
+    start, _ = first_weights("model.pt", "maskrcnn_resnet50_fpn")
+    assert (start.heads.mask_pool, start.heads.mask_margin) == (7, 0.1)
 
 
-def test_the_docs_load_the_torchvision_export_without_segtrain(deep, tmp_path, monkeypatch):
-    call(export, checkpoint=deep, run__dir=tmp_path)
-    monkeypatch.chdir(tmp_path)
-    found = by_the_docs(raw(0))
-    assert_as_predicted(found["boxes"], found["scores"], found["masks"], raw(0), deep)
+def test_deep_pictures_at_half_size_with_stocks_geometry(outlined, traced_once, tmp_path, monkeypatch):
+    preprocess = Preprocess(Resize(scale=0.5), intensity=Intensity(True, (LOW, HIGH)))
+    path = changed(outlined, tmp_path / "deep.pt", preprocess=preprocess, mask_geometry="stock")
+    image = np.kron(curved_scenes()[3].image, np.ones((2, 2, 1), np.uint16)) * 10 + LOW
+    for kind in ("torchvision", "onnx"):
+        monkeypatch.chdir(call(export, checkpoint=path, format=kind, run__dir=tmp_path / "shipped").parent)
+    for found in (
+        *segtrain.load_model(path)([as_tensor(image)]),
+        by_the_loader(image, monkeypatch),
+        by_onnxruntime(image),
+    ):
+        assert_as_predicted(found, image, path, least_iou=0.93)
 
 
 def five_channels(scene, gain):
@@ -108,7 +222,7 @@ def test_a_five_channel_model_trains_resumes_evaluates_predicts_and_exports(lear
     first = Checkpoint.load(learned_as_stock)
     same_view = "data.image_size", "data.scale", "augment.crop", "model.anchor_sizes", "model.test_proposals"
     settings = {key: first.config[key] for key in same_view} | {"model.weights": learned_as_stock, "train.lr": 1e-5}
-    settings |= {"model.outline_head": False, "model.quality_scores": False}  # which the exports lack
+    settings |= {"model.outline_head": False, "model.quality_scores": False}
     run = train_tiny(tmp_path / "data", tmp_path / "run", **settings | {"train.max_steps": 1})
     before = Checkpoint.load(run).model["backbone.body.conv1.weight"]
     metrics = resume(run, train__max_steps=3).metrics
@@ -120,79 +234,117 @@ def test_a_five_channel_model_trains_resumes_evaluates_predicts_and_exports(lear
     assert len(list((tmp_path / "found/overlays").iterdir())) == 6
 
     image = five_channels(curved_scenes()[3], 11)
-    with torch.no_grad():
-        (loaded,) = segtrain.load_model(run)([torch.from_numpy(image.astype(np.int32)).permute(2, 0, 1)])
-    monkeypatch.chdir(call(export, checkpoint=run, run__dir=tmp_path / "shipped").parent)
-    for found in (loaded, by_the_docs(image)):
-        assert_as_predicted(found["boxes"], found["scores"], found["masks"], image, run)
-    session = onnxruntime.InferenceSession(call(export, checkpoint=run, format="onnx", run__dir=tmp_path / "shipped"))
-    boxes, _, scores, masks = session.run(None, {"image": image.astype(np.float32).transpose(2, 0, 1)})
-    assert_as_predicted(boxes, scores, masks, image, run)
+    for kind in ("torchvision", "onnx"):
+        monkeypatch.chdir(call(export, checkpoint=run, format=kind, run__dir=tmp_path / "shipped").parent)
+    for found in (
+        *segtrain.load_model(run)([as_tensor(image)]),
+        by_the_loader(image, monkeypatch),
+        by_onnxruntime(image),
+    ):
+        assert_as_predicted(found, image, run)
     with pytest.raises(
         segtrain.SegtrainError, match=r"has 3 channel\(s\), and the model takes the channels \[0,1,2,3,4\]"
     ):
         segtrain.Predictor(run, "cpu")(image[..., :3])
 
 
-def test_onnx_takes_other_sizes_and_empty_images(deep, tmp_path):
-    session = onnxruntime.InferenceSession(call(export, checkpoint=deep, format="onnx", run__dir=tmp_path))
-    assert json.loads(session.get_modelmeta().custom_metadata_map["class_names"]) == NAMES
-    for image in (raw(0), raw(5)):
-        boxes, _, scores, masks = found = session.run(None, {"image": image.astype(np.float32).transpose(2, 0, 1)})
-        assert masks.shape == (len(boxes), 1, *image.shape[:2])
-        assert_as_predicted(boxes, scores, masks, image, deep)
-    with pytest.raises(segtrain.SegtrainError, match="agrees with PyTorch on only 0"):
-        require_same(tuple(map(torch.from_numpy, found)), [boxes + 5, *found[1:]])
-    boxes, _, _, masks = session.run(None, {"image": np.full((3, 100, 300), LOW + 200, np.float32)})
-    assert (boxes.shape, masks.shape) == ((0, 4), (0, 1, 100, 300))
+@pytest.mark.parametrize(
+    "preprocess",
+    [Preprocess(Resize(scale=1.5)), Preprocess(Resize(None, 100, 48), (0, 1), intensity=Intensity(deep=True))],
+    ids=["a scale that makes halves", "two deep channels"],
+)
+def test_the_graph_prepares_pictures_as_training_did(preprocess):
+    random, depth = np.random.default_rng(0), len(preprocess.channels or range(3))
+    inputs, sides = {"image": torch.zeros(depth, 90, 110)}, dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC)
+    graph = for_onnx.traced(Prepare(preprocess, Limits()), inputs, {"image": sides}, NETWORK_INPUTS)
+    session = onnxruntime.InferenceSession(graph.SerializeToString())
+    for size in ((64, 64), (37, 250), (2, 3)):
+        values = random.integers(0, 256, (*size, depth)).astype(np.uint16 if preprocess.channels else np.uint8)
+        wanted = resample(preprocess.prepare(decoding.Decoded(values), "a.tif"), preprocess.resize.size(size))
+        (padded,), ((height, width),), *_ = session.run(None, {"image": as_tensor(values).numpy()})
+        assert (height, width) == wanted.shape[:2] and not padded.shape[0] % 32 + padded.shape[1] % 32
+        difference = np.abs(padded[:height, :width].astype(int) - wanted)
+        assert difference.max() <= 2 and difference.mean() < 0.02
 
 
-def test_a_threshold_and_a_limit_that_are_given_go_into_the_model(learned_as_stock, tmp_path):
+def test_onnxruntime_alone_finds_predictors_objects(outlined, shipped, tmp_path, monkeypatch):
+    monkeypatch.chdir(shipped.parent)
+    onnx.checker.check_model(shipped)
+    for scene in curved_scenes()[2::3]:
+        assert_as_predicted(by_onnxruntime(scene.image), scene.image, outlined)
+    assert by_onnxruntime(np.full((9, 300, 3), 20, np.uint8))["masks"].shape == (0, 1, 9, 300)
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.onnx").symlink_to(shipped)
+    save(tmp_path / "photo.png", scene.image)
+    exec("\n".join(doc_examples("find_objects")), names := {})
+    assert names["about"]["class_names"] == NAMES
+    assert set(np.unique(names["painted"])) == {0, *segtrain.Predictor(outlined, **EXACT)(scene.image).labels} != {0}
+    assert str(REPO).encode() not in shipped.read_bytes()
+
+
+def test_evaluate_predict_and_predictor_take_the_onnx_model(outlined, shipped, curved, tmp_path):
+    settings = {"run.dir": tmp_path / "scores", "device": "cpu", "predict.amp": False}
+    found, wanted = (segtrain.evaluate(model, settings=settings) for model in (shipped, outlined))
+    assert found["segm"]["AP"] == pytest.approx(wanted["segm"]["AP"], abs=0.001)
+    assert found["scored"] == wanted["scored"]
+    scores = json.loads({entry.key: entry.value for entry in onnx.load(shipped).metadata_props}["scores"])
+    assert scores["export"]["mask_AP"] == found["segm"]["AP"] > 0.1
+
+    image = np.tile(curved_scenes()[3].image, (3, 2, 1))
+    found, wanted = (segtrain.Predictor(one, **EXACT, tile_size=160, flip=True)(image) for one in (shipped, outlined))
+    np.testing.assert_allclose(np.sort(found.scores), np.sort(wanted.scores), atol=1e-3)
+    assert mask_ious(found.full_masks(image.shape[:2]), wanted.full_masks(image.shape[:2])).max(1).min() > 0.98
+    call(predict, checkpoint=shipped, input=curved / "val/images", run__dir=tmp_path / "found", device="cpu")
+    assert len(contents(tmp_path / "found/overlays")) == 6
+
+
+def test_int8_is_small_and_scores_nearly_as_well(outlined, shipped, traced_once, tmp_path, command_line, capsys):
+    command_line("export", f"checkpoint={outlined}", "format=onnx", "export.int8=true", f"run.dir={tmp_path}")
+    printed = capsys.readouterr().out
+    wanted, found = (float(re.search(rf"  {name} +([\d.]+)", printed)[1]) for name in ("checkpoint", "export"))
+    assert found == pytest.approx(wanted, abs=0.06) and wanted > 0.1
+    assert "Calibrating for int8 on the train split" in printed
+    assert (tmp_path / "model.onnx").stat().st_size < 0.3 * shipped.stat().st_size
+
+
+def test_a_threshold_and_a_limit_that_are_given_go_into_the_model(outlined, traced_once, tmp_path, monkeypatch):
     image = curved_scenes()[3].image
-    scores = segtrain.Predictor(learned_as_stock, "cpu", score_threshold=0.05)(image).scores
-    threshold = float(scores[2:4].mean())
-    settings = {"checkpoint": learned_as_stock, "run__dir": tmp_path, "predict__score_threshold": threshold}
-    saved = torch.load(call(export, **settings, model__max_detections=7), weights_only=True)
-    assert (saved["score_threshold"], saved["options"]["box_score_thresh"]) == (threshold, threshold)
-    assert saved["options"]["box_detections_per_img"] == 7
-    session = onnxruntime.InferenceSession(call(export, **settings, format="onnx"))
-    (found,) = session.run(["scores"], {"image": image.astype(np.float32).transpose(2, 0, 1) / 255})
-    np.testing.assert_allclose(found, scores[:3], atol=0.01)
+    scores = segtrain.Predictor(outlined, **EXACT, score_threshold=0.05)(image).scores
+    gap = int(np.argmax(scores[:-1] - scores[1:]))
+    settings = {"checkpoint": outlined, "run__dir": tmp_path, "predict__score_threshold": scores[gap : gap + 2].mean()}
+    monkeypatch.chdir(call(export, **settings, format="onnx").parent)
+    np.testing.assert_allclose(by_onnxruntime(image)["scores"], scores[: gap + 1], atol=0.01)
+    call(export, **settings, model__max_detections=2)
+    assert len(by_the_loader(image, monkeypatch)["scores"]) == min(2, gap + 1)
 
 
-def test_sigterm_while_tracing_ends_in_one_line_and_no_file(learned, tmp_path, command_line, capsys):
-    def terminate(layer, _inputs):
-        if isinstance(layer, torch.nn.Conv2d):
-            signal.raise_signal(signal.SIGTERM)
+def test_without_its_data_a_model_is_exported_unscored_but_not_in_int8(learned, tmp_path, caplog):
+    saved, path = Checkpoint.load(learned), tmp_path / "far.pt"
+    replace(saved, config=saved.config | {"data.root": str(tmp_path / "gone")}).save(path)
+    assert torch.load(call(export, checkpoint=path, run__dir=tmp_path / "out"), weights_only=True)["scores"] is None
+    assert "not scored" in caplog.text
+    with pytest.raises(segtrain.SegtrainError, match=r"Give them with data\.root"):
+        call(export, checkpoint=path, format="onnx", export__int8=True, run__dir=tmp_path / "out")
+    with pytest.raises(segtrain.SegtrainError, match="Add format=onnx"):
+        call(export, checkpoint=path, export__int8=True)
 
-    with torch.nn.modules.module.register_module_forward_pre_hook(terminate), pytest.raises(SystemExit, match="143"):
+
+def test_onnx_files_that_cannot_be_used_are_named(shipped, tmp_path):
+    (tmp_path / "cut.onnx").write_bytes(shipped.read_bytes()[:100_000])
+    onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "other", [], [])), tmp_path / "other.ONNX")
+    for name, cause in (("cut.onnx", "cut short"), ("other.ONNX", "Export the run again"), ("none.onnx", "no such")):
+        with pytest.raises(segtrain.SegtrainError, match=rf"{name}: .*{cause}"):
+            segtrain.Predictor(tmp_path / name)
+    with pytest.raises(segtrain.SegtrainError, match="only evaluate, predict and Predictor"):
+        segtrain.load_model(shipped)
+    with pytest.raises(segtrain.SegtrainError, match=r"Leave model\.engine and predict\.amp out"):
+        segtrain.Predictor(shipped, amp=True)
+
+
+def test_sigterm_while_tracing_ends_in_one_line_and_no_file(learned, tmp_path, command_line, capsys, monkeypatch):
+    monkeypatch.setattr("segtrain.model.frozen.FrozenConv.forward", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
         command_line("export", f"checkpoint={learned}", "format=onnx", f"run.dir={tmp_path}")
     assert capsys.readouterr().err == "Interrupted.\n"
     assert not contents(tmp_path)
-
-
-def test_the_mask_margin_goes_into_every_form_of_the_model(learned_as_stock, tmp_path, monkeypatch):
-    saved, path, image = Checkpoint.load(learned_as_stock), tmp_path / "wide.pt", curved_scenes()[3].image
-    replace(saved, spec=replace(saved.spec, mask_margin=0.5)).save(path)
-    usual, wide = (
-        segtrain.Predictor(one, "cpu")(image).full_masks(image.shape[:2]) for one in (learned_as_stock, path)
-    )
-    assert np.median(mask_ious(usual, wide).max(1)) < 0.8  # so that a form without it would show
-    monkeypatch.chdir(call(export, checkpoint=path, run__dir=tmp_path / "shipped").parent)
-    with torch.no_grad():
-        (loaded,) = segtrain.load_model(path)([torch.from_numpy(image).permute(2, 0, 1) / 255])
-    for found in (loaded, by_the_docs(image / 255)):
-        assert_as_predicted(found["boxes"], found["scores"], found["masks"], image, path)
-    start, _ = first_weights("model.pt", saved.spec.name)
-    assert (start.heads.mask_pool, start.heads.mask_margin) == (7, 0.5)
-
-
-def test_onnx_rounds_as_torch_does_at_a_scale_that_makes_halves(learned_as_stock, tmp_path):
-    saved, path = Checkpoint.load(learned_as_stock), tmp_path / "enlarging.pt"
-    replace(saved, spec=replace(saved.spec, preprocess=Preprocess(Resize(scale=1.5)))).save(path)
-    image = torch.from_numpy(curved_scenes()[2].image).permute(2, 0, 1) / 255
-    session = onnxruntime.InferenceSession(call(export, checkpoint=path, format="onnx", run__dir=tmp_path / "shipped"))
-    with torch.no_grad():
-        wanted = segtrain.load_model(path)([image])[0]["scores"]
-    assert len(wanted)
-    np.testing.assert_allclose(session.run(["scores"], {"image": image.numpy()})[0], wanted, atol=2e-5)

@@ -12,9 +12,9 @@ from torchvision.ops import box_iou
 
 import segtrain
 from segtrain.commands.predict import predict
-from segtrain.model.engine import Detections
+from segtrain.model.fast_network import FastNetwork
+from segtrain.model.network import Detections
 from segtrain.prediction import tiling
-from segtrain.prediction.detector import Detector
 from segtrain.structures import Instances
 
 
@@ -129,15 +129,16 @@ def job(learned, curved, tmp_path):
 
 def counting_pictures(monkeypatch, stop_at=None):
     """Returns a list that grows with each picture that reaches the model. SIGTERM comes during number `stop_at`."""
-    calls, detect = [], Detector.__call__
+    calls, detect = [], FastNetwork.detect
 
-    def counted(*given):
-        calls.append(None)
+    def counted(network, batch, limits):
+        calls.extend(batch.names)
         if len(calls) == stop_at:
             signal.raise_signal(signal.SIGTERM)
-        return detect(*given)
+        return detect(network, batch, limits)
 
-    monkeypatch.setattr(Detector, "__call__", counted)
+    monkeypatch.setattr(FastNetwork, "detect", counted)
+    monkeypatch.setattr("segtrain.prediction.detector.PIXELS_ON_CPU", 0)  # one picture to a batch
     return calls
 
 

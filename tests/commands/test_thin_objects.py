@@ -5,6 +5,7 @@ import re
 import shutil
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -17,6 +18,7 @@ from segtrain.commands.check import check
 from segtrain.commands.export import export
 from segtrain.model.build import new_model
 from segtrain.model.spec import ModelSpec
+from segtrain.prediction.export import loader
 
 SIDE = 128
 SETTINGS = TINY | {"data.image_size": None, "data.scale": 1.0, "train.max_steps": 70, "train.log_every_steps": 10}
@@ -103,8 +105,24 @@ def test_fine_tuning_keeps_the_head(curves, drawn, tmp_path):
     assert tuned.metrics["pixels"]["per_class"] == pytest.approx(drawn.metrics["pixels"]["per_class"], abs=0.005)
 
 
-def test_what_cannot_run_the_head_says_so(curves, drawn, tmp_path, caplog):
-    call(export, checkpoint=drawn.dir, run__dir=tmp_path)
-    segtrain.load_model(drawn.dir)
+def test_the_stock_engine_says_that_it_cannot_run_the_head(drawn, caplog):
     segtrain.Predictor(drawn.dir, "cpu", engine="torchvision")(Image.new("RGB", (64, 64)))
-    assert caplog.text.count("will find little or nothing of: curve") == 3
+    assert "finds little or nothing of: curve" in caplog.text
+
+
+def test_every_form_of_the_model_finds_the_curves(drawn, tmp_path):
+    picture = np.asarray(make_curves.scene(np.random.default_rng(1), 150)[0])[:, :139]
+    wanted = curve_pixels(segtrain.Predictor(drawn.dir, "cpu")(picture), picture.shape[:2])
+    image, onnx_file = torch.from_numpy(picture / np.float32(255)).permute(2, 0, 1), tmp_path / "model.onnx"
+    call(export, checkpoint=drawn.dir, run__dir=tmp_path, format="onnx")
+    masks = [
+        curve_pixels(segtrain.Predictor(onnx_file, "cpu")(picture), picture.shape[:2])[0],
+        onnxruntime.InferenceSession(onnx_file).run(["class_maps"], {"image": image.numpy()})[0][0] > 0.5,
+    ]
+    for model in (
+        segtrain.load_model(drawn.dir),
+        loader.load_model(call(export, checkpoint=drawn.dir, run__dir=tmp_path)),
+    ):
+        (found,) = model([image])
+        masks.append((found["masks"][found["labels"] == make_curves.CURVE, 0] > 0.5).any(0).numpy())
+    assert wanted.any() and mask_ious(wanted, masks).min() > 0.95

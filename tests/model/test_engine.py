@@ -17,11 +17,12 @@ from segtrain.batch import Batch
 from segtrain.model import boxes, parity, rpn
 from segtrain.model.build import new_model
 from segtrain.model.fast import FastEngine
+from segtrain.model.fast_network import FastNetwork
+from segtrain.model.frozen import Freezer
 from segtrain.model.matching import choose
 from segtrain.model.nms import survivors
 from segtrain.model.parity import random_sample
 from segtrain.model.stock import StockEngine
-from segtrain.pictures.preprocess import Preprocess
 from segtrain.runtime.devices import autocast
 from segtrain.structures import Instances, Mask
 
@@ -71,25 +72,6 @@ def test_live_batch_norm_is_stocks_too(pretrained):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("like_gpu", [False, True])
-def test_inference_is_stocks(pretrained, like_gpu, device):
-    (model, spec), samples = pretrained, BATCHES["mixed sizes"]()
-    stock = copy.deepcopy(model).to(device).eval()
-    stock.transform.preprocess = Preprocess()
-    stock.transform.postprocess = lambda found, *_: found
-    with torch.no_grad(), parity.without_tf32():
-        wanted = stock([torch.from_numpy(sample.image).permute(2, 0, 1).to(device) / 255 for sample in samples])
-        engines = FastEngine(copy.deepcopy(stock), spec, like_gpu).eval(), StockEngine(stock, spec)
-        for engine in engines:
-            for (found, _, _), other in zip(engine.detect(Batch.of(samples).to(device), spec.limits()), wanted):
-                assert found.labels.tolist() == other["labels"].tolist()
-                assert len(found) == spec.max_detections
-                np.testing.assert_allclose(found.boxes, other["boxes"].cpu(), atol=0.01)
-                np.testing.assert_allclose(found.scores, other["scores"].cpu(), atol=1e-4)
-                np.testing.assert_allclose(found.grids, other["masks"][:, 0].cpu(), atol=2e-3)
-
-
-@pytest.mark.parametrize("device", DEVICES)
 def test_the_check_at_the_start_passes_and_can_fail(pretrained, device, monkeypatch):
     model, spec = copy.deepcopy(pretrained[0]).to(device), pretrained[1]
     parity.check_engine(model, spec, torch.bfloat16)
@@ -109,7 +91,7 @@ def test_batched_nms_is_greedy_nms_even_on_long_chains():
 
 def test_samples_are_random_and_never_padding_or_crowd(pretrained):
     region, batch = pretrained[0].rpn, Batch.of(BATCHES["crowd"]())
-    anchors = rpn.anchors(region.anchor_generator, ((24, 24), (12, 12), (6, 6), (3, 3), (2, 2)), torch.device("cpu"))
+    anchors = rpn.anchors(rpn.Settings.of(region, "cpu").cell_anchors, ((24, 24), (12, 12), (6, 6), (3, 3), (2, 2)))
     first, second = (
         choose(anchors[None], None, batch, region.proposal_matcher, region.fg_bg_sampler, True) for _ in "12"
     )
@@ -219,7 +201,8 @@ def test_no_tensor_is_made_on_the_wrong_device(pretrained, made):
     with Elsewhere():
         losses = engine.train()(batch)
         sum(losses.values()).backward()
-        assert len(engine.eval().detect(batch, engine.spec.limits())) == 2
+        network = FastNetwork(model, spec, Freezer.on(engine.device, torch.float32))
+        assert all(values.is_meta for values in network(batch.images, batch.sizes, spec.limits()))
     assert all(weight.grad.is_meta for weight in engine.parameters() if weight.requires_grad)
 
 

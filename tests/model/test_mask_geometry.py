@@ -5,8 +5,16 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 import segtrain
 from segtrain.model import mask_geometry
+from segtrain.model.network import Detections
 from segtrain.model.parity import random_sample
+from segtrain.model.spec import ModelSpec
+from segtrain.prediction.pasting import Paster
 from segtrain.structures import Instances
+
+
+def pasted(grid, box, size, geometry="aligned"):
+    found = Detections(box[None], np.ones(1, int), np.ones(1), grid[None], grid[None, None][:, :0])
+    return Paster(ModelSpec([], mask_geometry=geometry), size, size)(found, np.zeros(0), (0, 0, 0, 0)).masks[0]
 
 
 def round_trip(truth, size):
@@ -19,7 +27,7 @@ def round_trip(truth, size):
             torch.from_numpy(roi)[None], torch.tensor([0]), torch.from_numpy(box)[None], layout, pixels
         )
         (target,) = mask_geometry.targets(one, 28)
-        both = Instances.from_masks([mask, mask_geometry.paste(target.numpy(), roi, size)], [1, 1]).full_masks(size)
+        both = Instances.from_masks([mask, pasted(target.numpy(), roi, size)], [1, 1]).full_masks(size)
         ious.append(both.all(0).sum() / both.any(0).sum())
     return ious
 
@@ -39,6 +47,6 @@ def test_the_stock_geometry_pastes_as_torchvision_does():
     grids, corners = torch.rand(40, 1, 28, 28, generator=random), torch.rand(40, 2, 2, generator=random).sort(1).values
     boxes = corners.flatten(1) * torch.tensor([120, 90, 120, 90])
     for grid, box, wanted in zip(grids, boxes, paste_masks_in_image(grids, boxes, (90, 120))):
-        mask = mask_geometry.paste(grid[0].numpy(), box.numpy(), (90, 120), "stock")
+        mask = pasted(grid[0].numpy(), box.numpy(), (90, 120), "stock")
         differing = Instances.from_masks([mask], [1]).full_masks((90, 120)).sum(0) != (wanted[0] > 0.5).numpy()
         assert differing.sum() <= 1

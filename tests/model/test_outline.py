@@ -1,6 +1,5 @@
 """The outline head, and the classes that are taken from its maps."""
 
-import copy
 from dataclasses import replace
 
 import numpy as np
@@ -9,18 +8,16 @@ import torch
 from scenes import NAMES, curved_scenes, mask_ious
 from torch.nn import functional as F
 
-import segtrain
 from segtrain.batch import Batch, Sample, WantedMaps
 from segtrain.checkpoint import Checkpoint
 from segtrain.model import mask_geometry, outline
-from segtrain.model.build import new_model
-from segtrain.model.engine import Detections
-from segtrain.model.fast import FastEngine
+from segtrain.model.build import network_for, new_model
+from segtrain.model.network import Detections
 from segtrain.model.parity import random_sample
 from segtrain.model.spec import ModelSpec
 from segtrain.pictures.preprocess import Preprocess
 from segtrain.prediction.detector import Detector, Inference
-from segtrain.prediction.pasting import Paster, expected_iou
+from segtrain.prediction.pasting import Paster
 from segtrain.structures import Instances, Mask, Resize
 
 WITH_HEAD = ModelSpec(NAMES, outline_head=True, mask_margin=0.05)
@@ -28,12 +25,15 @@ WITH_HEAD = ModelSpec(NAMES, outline_head=True, mask_margin=0.05)
 
 @pytest.mark.parametrize("scale", [0.6, 1, 1.7])
 def test_a_new_head_changes_no_detection_of_a_trained_model(learned_as_stock, scale):
-    model = segtrain.load_model(learned_as_stock)
-    spec = replace(Checkpoint.load(learned_as_stock).spec, preprocess=Preprocess(Resize(scale)))
-    with_head = new_model(replace(spec, outline_head=True))
-    with_head.load_state_dict(model.state_dict(), strict=False)
-    engines = FastEngine(copy.deepcopy(model), spec), FastEngine(with_head, replace(spec, outline_head=True))
-    before, after = (Detector(one, Inference(spec.limits()))(curved_scenes()[3].image).instances for one in engines)
+    saved = Checkpoint.load(learned_as_stock)
+    spec = replace(saved.spec, preprocess=Preprocess(Resize(scale)))
+    found = []
+    for own in (spec, replace(spec, outline_head=True)):
+        model = new_model(own)
+        model.load_state_dict(saved.model, strict=False)
+        detector = Detector(network_for("fast", model, own, torch.float32), Inference(spec.limits()))
+        found.append(detector(curved_scenes()[3].image).instances)
+    before, after = found
     size = curved_scenes()[3].image.shape[:2]
     assert before.full_masks(size).any()
     np.testing.assert_array_equal(before.full_masks(size), after.full_masks(size))
@@ -85,14 +85,6 @@ def test_a_mask_is_the_same_from_any_tile_and_in_a_larger_picture(seed):
     np.testing.assert_array_equal(pasted(*output, (60, 64), window=(1, 0, 56, 55)).full_masks((60, 64)), whole)
     centres = pasted(*output, (540, 576)).full_masks((540, 576))[:, 4::9, 4::9]
     assert mask_ious(centres, whole)[0, 0] > 0.99
-
-
-def test_expected_iou_is_that_of_masks_drawn_by_their_probabilities():
-    random = np.random.default_rng(0)
-    probabilities = random.beta(0.4, 0.6, (60, 60))
-    drawn = random.random((200, 60, 60)) < probabilities
-    assert expected_iou(probabilities) == pytest.approx(mask_ious([probabilities > 0.5], drawn).mean(), abs=0.005)
-    assert expected_iou(np.zeros((3, 3))) == 0
 
 
 def test_maps_hold_their_classes_and_learn_nothing_from_padding_or_void():
