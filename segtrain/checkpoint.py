@@ -35,8 +35,6 @@ _BEFORE_THEY_EXISTED = {
     "model.pixel_classes": [],
     "model.balanced_rois": False,
     "model.quality_scores": False,
-    "predict.min_objectness": 0.0,
-    "export.int8": False,
 }
 
 

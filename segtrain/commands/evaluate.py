@@ -59,7 +59,7 @@ def _score_model(options: Options) -> tuple[Outputs, results.Summary]:
     outputs = Outputs(folder, "evaluate", RESULTS, [checkpoint_file(options.checkpoint), *data.named_files()])
 
     evaluator = DatasetEvaluator(images, saved.spec.class_names, options.evaluate.scorer)
-    limits = limits_for(saved.spec, options, source.detection_limit(evaluator))
+    limits = limits_for(saved, options, source.detection_limit(evaluator))
     with devices.using(device):
         found = evaluator.evaluate(detector_for(saved, options, device, limits), threshold_for(saved, options))
     assert found

@@ -65,7 +65,7 @@ def predict(options: Options, stop: StopRequest | None = None) -> Path:
             return None
 
     with devices.using(device), stop.deferring():
-        detector = detector_for(saved, options, device, limits_for(saved.spec, options, min_score=threshold))
+        detector = detector_for(saved, options, device, limits_for(saved, options, min_score=threshold))
         with closing(detector.each(todo, read, partial(_write_one, outputs, options, saved), stop)) as results:
             journal.add_all(progress(results, "Predicting", len(todo)))
     if stop.signal_number and len(journal) + len(faults) < len(sources):
@@ -145,7 +145,7 @@ def _open_journal(outputs: Outputs, options: Options, saved: Trained, sources: l
             current[source.name] = source.stem, stamp_of(source.path)
     categories = [{"id": number, "name": name} for number, name in zip(saved.data.category_ids, saved.spec.class_names)]
     journal = Journal(outputs, job, categories, current)
-    if not len(journal) and (outputs.folder / "dataset/images").exists():
+    if not journal.was_begun and (outputs.folder / "dataset/images").exists():
         raise SegtrainError(f"{outputs.folder / 'dataset'} holds an earlier data set. Set run.dir to a new folder.")
     outputs.remove_earlier(keep=journal.files)
     journal.begin()

@@ -30,13 +30,20 @@ class FrozenConv(nn.Module):
         return x.relu_() if self.relu else x
 
 
-class FusedConv(FrozenConv):
+class Packing(nn.Module):
+    """Keeps its weight in oneDNN's own layout too. That cannot be pickled, and is made again at need."""
+
+    packed: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"packed": None}
+
+
+class FusedConv(FrozenConv, Packing):
     """The same in one call to oneDNN, through the operators that `torch.compile` uses on a CPU.
 
     oneDNN wants the weight in a layout that depends on the input's shape, so it is kept in the latest one.
     """
-
-    packed: tuple[torch.Size, Tensor] | None = None
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """The result may take the place of `residual`."""
@@ -66,12 +73,11 @@ class FrozenLinear(nn.Module):
         return F.linear(x, self.weight, self.bias).relu_()
 
 
-class FusedLinear(FrozenLinear):
-    def __init__(self, weight: Tensor, bias: Tensor) -> None:
-        super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight, None), bias)
-
+class FusedLinear(FrozenLinear, Packing):
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "relu", [], "")
+        if self.packed is None:
+            self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, None)
+        return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "relu", [], "")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torchvision.ops import nms
+from torchvision.ops import batched_nms, nms
 
 from segtrain.model import boxes as box_ops
 from segtrain.runtime.devices import autocast
@@ -29,8 +29,9 @@ def within_groups(boxes: Tensor, scores: Tensor, groups: Tensor, sizes: Tensor, 
     Groups are kept apart by moving them further than the image `sizes` reach. That calls for float64, which ONNX's
     operator lacks; but an exported model has one image, and so few groups.
     """
-    dtype = torch.float32 if torch.compiler.is_exporting() else torch.float64
-    return nms(boxes.to(dtype) + (groups * (sizes.max() + 1))[:, None], scores.to(dtype), threshold)
+    if torch.compiler.is_exporting():
+        return nms(boxes + (groups * (sizes.max() + 1))[:, None], scores, threshold)
+    return batched_nms(boxes.double(), scores.double(), groups, threshold)
 
 
 def _by_fixed_point(boxes: Tensor, real: Tensor, threshold: float) -> Tensor:

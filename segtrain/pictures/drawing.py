@@ -5,13 +5,13 @@ from itertools import cycle
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
-from scipy import ndimage
 
 from segtrain.pictures.preprocess import RGB, resample
 from segtrain.structures import Instances, Size, scaled
 
 MOST_CAPTIONS = 12  # past this many objects, captions would hide the picture
 SMALLEST_VIEW, LARGEST_VIEW = 512, 4096
+TINT, THICK_OUTLINE_SIDE = 64, 48  # an opacity out of 255; larger objects get an outline of two pixels
 # ImageJ's order: red, green, blue, grey, cyan, magenta and yellow.
 _CHANNEL_COLOURS = (1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 1, 1), (0, 1, 1), (1, 0, 1), (1, 1, 0)
 _GREY = (150, 150, 150)
@@ -47,18 +47,16 @@ def overlay(
     """
     own = picture.shape[0], picture.shape[1]
     size = scaled(own, long_side / max(own)) if long_side else own
-    canvas = np.array(composite(resample(picture, size)))
+    image = Image.fromarray(composite(resample(picture, size)))
     masks = [mask.resized(grid or own, size) for mask in found.masks]
     shades = [
         _GREY if crowd else colour(label if len(class_names) > 1 else i)
         for i, (label, crowd) in enumerate(zip(found.labels.tolist(), found.crowd))
     ]
     for mask, shade in sorted(zip(masks, shades), key=lambda pair: -pair[0].pixels.size):
-        inside, region = mask.pixels.astype(bool), canvas[mask.slices]
-        region[inside] = 0.75 * region[inside] + 0.25 * np.array(shade)
-        region[inside & ~ndimage.binary_erosion(inside, iterations=1 + (min(inside.shape) > 48))] = shade
+        if mask.pixels.size:
+            image.paste(shade, mask.box, Image.fromarray(_opacity(mask.pixels)))
 
-    image = Image.fromarray(canvas)
     if len(found) <= MOST_CAPTIONS and (scores or len(class_names) > 1):
         text_size = max(11, max(size) // 36)
         pen, font = ImageDraw.Draw(image), ImageFont.load_default(text_size)
@@ -72,6 +70,16 @@ def overlay(
                 pen.rectangle((left - 2, top - 2, right + 1, bottom + 1), shade)
                 pen.text(corner, caption, "black" if shade[1] > 110 else "white", font)
     return image
+
+
+def _opacity(pixels: np.ndarray) -> np.ndarray:
+    """uint8 [h, w], for a mask's pixels: a solid outline, and a tint inside it."""
+    core = pixels
+    for _ in range(2 if min(pixels.shape) > THICK_OUTLINE_SIDE else 1):
+        shrunk = np.zeros_like(core)
+        shrunk[1:-1, 1:-1] = core[1:-1, 1:-1] & core[:-2, 1:-1] & core[2:, 1:-1] & core[1:-1, :-2] & core[1:-1, 2:]
+        core = shrunk
+    return 255 * pixels - (255 - TINT) * core
 
 
 def for_viewing(picture: np.ndarray, found: Instances, class_names: list[str]) -> Image.Image:

@@ -5,7 +5,7 @@ The caller's thread runs the network, on batches. Other threads read and cut wha
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,7 +21,7 @@ from segtrain.prediction.mirroring import averaged_with_mirror
 from segtrain.prediction.tiling import Tile
 from segtrain.runtime.devices import cores_per_process
 from segtrain.runtime.stopping import StopRequest
-from segtrain.runtime.threads import Helpers
+from segtrain.runtime.threads import LateStage, Stage, one_ahead, thread_pool
 from segtrain.structures import Instances, Size, round_up
 
 MOST_IN_A_BATCH = 64
@@ -61,6 +61,9 @@ class View(NamedTuple):
         return round_up(y1 - y0, SIZE_MULTIPLE), round_up(x1 - x0, SIZE_MULTIPLE)
 
 
+Window = list[tuple[View, np.ndarray]]
+
+
 class Seen(NamedTuple):
     view: View
     output: Output
@@ -71,6 +74,7 @@ class Detector:
     def __init__(self, network: Network, inference: Inference) -> None:
         self.network, self.spec, self.inference = network, network.spec, inference
         self.pixels_at_once = _pixels_at_once(network.device) // (2 if inference.flip else 1)
+        self.threads = min(cores_per_process(), MOST_THREADS)
 
     def __call__(self, picture: np.ndarray) -> Found:
         """`picture` is uint8 [H, W, C], as `Preprocess.prepare` gives it."""
@@ -95,27 +99,33 @@ class Detector:
             found = Found(objects[objects.scores > self.inference.limits.min_score], hit_limit)
             return finish(view.item, view.assembly.picture, found)
 
-        with closing(Helpers(min(cores_per_process(), MOST_THREADS))) as helpers:
-            pictures = helpers.ahead(lambda item: (item, read(item)), items)
-            images = helpers.ahead(lambda view: (view, view.assembly.cut(view.tile)), self._views(pictures, helpers))
-            parts = helpers.behind(_pasted, self._through_network(images, stop or StopRequest()))
-            yield from helpers.behind(lambda whole: finished(*whole), _by_picture(parts))
+        # The feeder waits on the helpers, so they are ended first.
+        with thread_pool(1) as feeder, thread_pool(self.threads) as helpers:
+            windows = one_ahead(self._windows(self._images(items, read, helpers)), feeder)
+            late = LateStage(helpers)
+            parts = late.map(_pasted, self._through_network(windows, late, stop or StopRequest()))
+            yield from late.map(lambda whole: finished(*whole), _by_picture(parts))
 
-    def _views(self, pictures: Iterable[tuple[Any, np.ndarray | None]], helpers: Helpers) -> Iterator[View]:
-        """It also sets the pipeline's depth: a batch, as far as memory holds that many of the largest picture yet."""
-        largest = 1
-        for item, picture in pictures:
-            if picture is not None:
-                assembly = Assembly(picture, self.spec, self.inference.tile_size)
-                views = [View(item, assembly, tile) for tile in assembly.tiles]
-                largest = max(largest, picture.nbytes)
-                in_a_batch = min(self.pixels_at_once // _area(views[0].padded_size), MOST_IN_A_BATCH)
-                helpers.depth = max(min(in_a_batch, BYTES_AHEAD // largest), 1)
-                yield from views
+    def _images(
+        self, items: Iterable[Item], read: Callable[[Item], np.ndarray | None], helpers: ThreadPoolExecutor
+    ) -> Iterator[tuple[View, np.ndarray]]:
+        """Each tile and its pixels. Each thread reads a picture, if memory holds that many of the largest yet."""
+        early = Stage(helpers)
 
-    def _through_network(self, images: Iterable[tuple[View, np.ndarray]], stop: StopRequest) -> Iterator[Seen]:
+        def views() -> Iterator[View]:
+            largest = 1
+            for item, picture in early.map(lambda item: (item, read(item)), items):
+                if picture is not None:
+                    largest = max(largest, picture.nbytes)
+                    early.depth = max(min(self.threads, BYTES_AHEAD // largest), 1)
+                    assembly = Assembly(picture, self.spec, self.inference.tile_size)
+                    yield from (View(item, assembly, tile) for tile in assembly.tiles)
+
+        return early.map(lambda view: (view, view.assembly.cut(view.tile)), views())
+
+    def _through_network(self, windows: Iterable[Window], late: Stage, stop: StopRequest) -> Iterator[Seen]:
         """Padding would move the results, so only images of one padded size share a batch."""
-        for window in self._windows(images):
+        for window in windows:
             if stop.signal_number:
                 return
             alike = defaultdict(list)
@@ -125,11 +135,12 @@ class Detector:
             for (_, limits), positions in alike.items():
                 for position, result in zip(positions, self._one_pass([window[i][1] for i in positions], limits)):
                     seen[position] = Seen(window[position][0], *result)
+            late.depth = len(window)  # so that these are pasted while the next are in the network
             yield from (seen.pop(position) for position in range(len(window)))
 
-    def _windows(self, images: Iterable[tuple[View, np.ndarray]]) -> Iterator[list[tuple[View, np.ndarray]]]:
+    def _windows(self, images: Iterable[tuple[View, np.ndarray]]) -> Iterator[Window]:
         """Runs of images that would fit into one batch, and whose pictures fit into memory together."""
-        window: list[tuple[View, np.ndarray]] = []
+        window: Window = []
         pixels = held = 0
         for view, image in images:
             area = _area(view.padded_size)

@@ -51,6 +51,11 @@ class Journal:
     def __contains__(self, name: str) -> bool:
         return name in self._names
 
+    @property
+    def was_begun(self) -> bool:
+        """Whether this very job has run here before, and not finished."""
+        return next(json_lines(self.path), None) == self.job
+
     def begin(self) -> None:
         """Drop from the file all that does not count."""
         with replacing(self.path) as file:

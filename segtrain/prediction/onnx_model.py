@@ -42,7 +42,7 @@ class OnnxModel:
     graph: Any  # an onnx.ModelProto
     spec: ModelSpec
     score_threshold: float
-    config: dict[str, Any]  # the run's data.* settings
+    config: dict[str, Any]  # the run's data.* settings, and the limits that it was exported with
     data: DataRecord
 
     def record(self) -> dict[str, Any]:
@@ -78,20 +78,14 @@ class OnnxModel:
 
 class OnnxNetwork:
     def __init__(self, model: OnnxModel, device: torch.device, must_use_device: bool = False) -> None:
-        runtime = onnx_package("onnxruntime")
-        if device.type == "cuda" and _CUDA not in runtime.get_available_providers():
+        if device.type == "cuda" and _CUDA not in onnx_package("onnxruntime").get_available_providers():
             if must_use_device:
                 raise SegtrainError("This onnxruntime cannot use a GPU. Install onnxruntime-gpu, or set device=cpu.")
             log.warning("This onnxruntime cannot use the GPU, so the model runs on the CPU. Install onnxruntime-gpu.")
             device = torch.device("cpu")
         self.spec, self.device = model.spec, device
-
-        options = runtime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = _ONLY_ERRORS, torch.get_num_threads()
-        options.enable_mem_pattern = False  # Its plans are for shapes that repeat, and ours follow the objects.
-        providers = [(_CUDA, {"device_id": device.index or 0}), _CPU] if device.type == "cuda" else [_CPU]
         network = onnx_package("onnx.utils").Extractor(model.graph).extract_model(NETWORK_INPUTS, NETWORK_OUTPUTS)
-        self.session = runtime.InferenceSession(network.SerializeToString(), options, providers=providers)
+        self.session = session_for(network, device)
 
     def detect(self, batch: Batch, limits: Limits) -> list[Output]:
         """The graph takes one image at a time."""
@@ -107,3 +101,12 @@ def network_inputs(padded: np.ndarray, size: np.ndarray, limits: Limits) -> dict
     counts = (np.array([count], np.int64) for count in (limits.proposals, limits.detections))
     floors = (np.array([floor], np.float32) for floor in (limits.min_score, limits.min_objectness))
     return dict(zip(NETWORK_INPUTS, (padded[None], size[None], *counts, *floors)))
+
+
+def session_for(graph: Any, device: torch.device) -> Any:
+    runtime = onnx_package("onnxruntime")
+    options = runtime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = _ONLY_ERRORS, torch.get_num_threads()
+    options.enable_mem_pattern = False  # Its plans are for shapes that repeat, and ours follow the objects.
+    providers = [(_CUDA, {"device_id": device.index or 0}), _CPU] if device.type == "cuda" else [_CPU]
+    return runtime.InferenceSession(graph.SerializeToString(), options, providers=providers)

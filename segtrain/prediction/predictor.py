@@ -77,7 +77,7 @@ class Predictor:
         saved = load_trained(checkpoint)
         self.class_names, self.score_threshold = saved.spec.class_names, threshold_for(saved, checked)
         self.preprocess = preprocess_for(saved, checked)
-        limits = limits_for(saved.spec, checked, min_score=self.score_threshold)
+        limits = limits_for(saved, checked, min_score=self.score_threshold)
         with torch.random.fork_rng([]):
             self.detector = detector_for(saved, checked, choose_device(checked.device), limits)
 

@@ -10,14 +10,14 @@ from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
 from segtrain.checkpoint import Checkpoint
-from segtrain.config.options import AUTO, defaults
+from segtrain.config.options import AUTO, configure
 from segtrain.errors import SegtrainError
 from segtrain.model import outline
 from segtrain.model.build import network_for, restored_model
 from segtrain.model.spec import BY_AREA, ModelSpec
 from segtrain.pictures import decoding
 from segtrain.prediction.detector import Detector, Found, Inference
-from segtrain.prediction.trained import inference_precision
+from segtrain.prediction.trained import inference_precision, limits_for
 
 NO_LIMIT = 1_000_000  # in place of stock's 100 detections
 
@@ -25,9 +25,9 @@ NO_LIMIT = 1_000_000  # in place of stock's 100 detections
 class TrainedMaskRCNN(MaskRCNN):
     """In eval mode it finds what `Predictor` finds. In training mode it is stock's."""
 
-    def __init__(self, model: MaskRCNN, spec: ModelSpec, engine: str) -> None:
+    def __init__(self, model: MaskRCNN, spec: ModelSpec, engine: str, min_objectness: float) -> None:
         GeneralizedRCNN.__init__(self, model.backbone, model.rpn, model.roi_heads, model.transform)
-        self.spec, self.engine = spec, engine
+        self.spec, self.engine, self.min_objectness = spec, engine, min_objectness
         self.roi_heads.detections_per_img = NO_LIMIT
         if spec.outline_head:  # It is no submodule, so that the state dict has stock's keys alone.
             object.__setattr__(self, outline.NAME, model.get_submodule(outline.NAME))
@@ -52,7 +52,7 @@ class TrainedMaskRCNN(MaskRCNN):
         """Made anew for each call, since the caller may have trained the model, moved it or changed its settings."""
         heads = self.roi_heads
         limits = self.spec.limits(BY_AREA if heads.detections_per_img == NO_LIMIT else heads.detections_per_img)
-        limits = replace(limits, min_score=heads.score_thresh, min_objectness=defaults()["predict.min_objectness"])
+        limits = replace(limits, min_score=heads.score_thresh, min_objectness=self.min_objectness)
         network = network_for(self.engine, self, self.spec, inference_precision(AUTO, device, self.engine))
         return Detector(network, Inference(limits, self.spec.tile_size))
 
@@ -60,4 +60,5 @@ class TrainedMaskRCNN(MaskRCNN):
 def load_model(checkpoint: str | os.PathLike) -> MaskRCNN:
     """A torchvision model, on the CPU and in eval mode, that gives `Predictor`'s objects in stock's form."""
     saved = Checkpoint.load(checkpoint)
-    return TrainedMaskRCNN(restored_model(saved.spec, saved.weights), saved.spec, saved.config["model.engine"]).eval()
+    model, limits = restored_model(saved.spec, saved.weights), limits_for(saved, configure({}))
+    return TrainedMaskRCNN(model, saved.spec, saved.config["model.engine"], limits.min_objectness).eval()

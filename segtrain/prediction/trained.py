@@ -10,7 +10,7 @@ from segtrain.config.options import AUTO, Options
 from segtrain.errors import SegtrainError
 from segtrain.model.build import network_for, restored_model
 from segtrain.model.network import Network
-from segtrain.model.spec import BY_AREA, LOWEST_SCORE, Limits, ModelSpec
+from segtrain.model.spec import BY_AREA, LOWEST_SCORE, Limits
 from segtrain.pictures.preprocess import Preprocess
 from segtrain.prediction.detector import Detector, Inference
 from segtrain.prediction.onnx_model import OnnxModel, OnnxNetwork
@@ -18,6 +18,7 @@ from segtrain.runtime.console import log, some
 from segtrain.runtime.devices import precision
 
 Trained = Checkpoint | OnnxModel
+LIMIT_KEYS = "model.max_detections", "model.test_proposals", "predict.min_objectness"
 
 
 def load_trained(path: str | os.PathLike | None) -> Trained:
@@ -32,10 +33,12 @@ def detector_for(saved: Trained, options: Options, device: torch.device, limits:
     return Detector(_network(saved, options, device), Inference(limits, tile_size, asked.flip))
 
 
-def limits_for(spec: ModelSpec, options: Options, detections: int = BY_AREA, min_score: float = LOWEST_SCORE) -> Limits:
-    """`detections` is the limit unless the user gives one."""
+def limits_for(saved: Trained, options: Options, detections: int = BY_AREA, min_score: float = LOWEST_SCORE) -> Limits:
+    """The user's; or else those that the model was validated or exported with; or else `detections`."""
+    keys = LIMIT_KEYS if isinstance(saved, OnnxModel) else ["predict.min_objectness"]
+    options = options.updated({key: saved.config[key] for key in keys if key in saved.config.keys() - options.given})
     asked = options.model
-    limits = spec.limits(
+    limits = saved.spec.limits(
         detections if asked.max_detections == AUTO else asked.max_detections,
         None if asked.test_proposals == AUTO else asked.test_proposals or BY_AREA,
     )

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import threading
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -60,7 +61,7 @@ def read_yaml(path: str | Path, as_text: bool = False) -> Any:
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
     """Open a file that takes the place of `path` only once it is whole and, if `durable`, on disk."""
-    partial = path.with_name(f".{path.name[:48]}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name[:48]}.{os.getpid()}-{threading.get_ident()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:

@@ -12,31 +12,48 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Helpers:
-    """A pool of threads for the stages of a pipeline. No stage gets more than `depth` items ahead of the next."""
+class Stage:
+    """Maps in a pool of threads. It gets at most `depth` items ahead of what takes its results."""
 
-    def __init__(self, threads: int) -> None:
-        self.depth, self._pool = 1, ThreadPoolExecutor(threads)
+    def __init__(self, pool: ThreadPoolExecutor) -> None:
+        self.pool, self.depth = pool, 1
 
-    def ahead(self, job: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """`map`, for a stage before the slow one: it keeps results ready."""
-        return self._mapped(job, items, at_once=False)
-
-    def behind(self, job: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """`map`, for a stage after the slow one: it hands results on as soon as it sees them."""
-        return self._mapped(job, items, at_once=True)
-
-    def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
-
-    def _mapped(self, job: Callable[[Item], Result], items: Iterable[Item], at_once: bool) -> Iterator[Result]:
+    def map(self, job: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         pending: deque[Future[Result]] = deque()
         for item in items:
-            pending.append(self._pool.submit(job, item))
-            while len(pending) > self.depth or (at_once and pending and pending[0].done()):
+            pending.append(self.pool.submit(job, item))
+            while len(pending) > self.depth or (pending and self.is_due(pending[0])):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+    def is_due(self, _first: Future) -> bool:
+        return False
+
+
+class LateStage(Stage):
+    """For after the slow step, where waiting for more items would hold up results that are ready."""
+
+    def is_due(self, first: Future) -> bool:
+        return first.done()
+
+
+def one_ahead(items: Iterator[Item], pool: ThreadPoolExecutor) -> Iterator[Item]:
+    """The same items, none of them None. A thread makes the next while the caller works on this one."""
+    coming = pool.submit(next, items, None)
+    while (item := coming.result()) is not None:
+        coming = pool.submit(next, items, None)
+        yield item
+
+
+@contextmanager
+def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """Work that has not begun by the end is dropped."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 class _Silence:

@@ -1,5 +1,6 @@
 import csv
 import json
+import pickle
 import shutil
 import signal
 
@@ -194,11 +195,17 @@ def test_a_killed_predict_goes_on(job, tmp_path, monkeypatch):
     out = tmp_path / "out"
     done = shell("-c", KILLED_AS_THE_FOURTH_OVERLAY_TAKES_ITS_NAME, "predict", *arguments(job), f"run.dir={out}")
     assert done.returncode == -signal.SIGKILL, done.stderr
-    assert "shot1.png" in counts(out)
+    done_before = len((out / ".segtrain-journal").read_text().splitlines()) - 1  # as far as its threads had come
     calls = counting_pictures(monkeypatch)
     call(predict, **job, run__dir=out)
-    assert len(calls) == 3
+    assert len(calls) == 6 - done_before >= 3
     assert_as_if_never_stopped(job, out)
+
+
+def test_a_predictor_can_be_pickled(predictor):
+    image = curved_scenes()[1].image
+    wanted = predictor(image)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(predictor))(image).scores, wanted.scores)
 
 
 @pytest.mark.parametrize("options", [{"tile_size": 192}, {"flip": True}])

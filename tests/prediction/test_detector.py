@@ -53,10 +53,16 @@ def test_each_picture_gets_its_own_objects_in_order_whatever_the_batches(pixels_
         assert (batch.images.shape[1:3] - batch.sizes.numpy() < 32).all()
 
 
-def test_large_pictures_are_not_all_held_at_once(monkeypatch):
-    monkeypatch.setattr(detector_module, "BYTES_AHEAD", 2 * spotted(0).nbytes)
-    read = []
-    for number, _ in detector(2**23, []).each(range(100), lambda n: read.append(n) or spotted(0), masks):
+def test_large_pictures_are_not_all_held_at_once_even_after_a_small_one(monkeypatch):
+    monkeypatch.setattr(detector_module, "BYTES_AHEAD", spotted(0).nbytes)
+    made, read = detector(2**23, []), []
+    made.threads = 2
+
+    def picture(number):
+        read.append(number)
+        return spotted(0) if number else spotted(0)[:4, :4]
+
+    for number, _ in made.each(range(100), picture, masks):
         assert len(read) - number < 16
 
 

@@ -2,9 +2,13 @@
 
 import json
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from scenes import TINY, arguments, contents
+
+from segtrain.runtime.files import replacing
 
 
 @pytest.fixture
@@ -93,3 +97,16 @@ def test_new_results_take_the_place_of_all_old_ones(learned, curved, predicting,
 def test_a_predicted_data_set_is_kept_for_its_labels_to_be_corrected(predicting, command_line, refused):
     command_line(*predicting, "run.dir=out", "predict.masks=true")
     assert "holds an earlier data set" in refused(*predicting, "run.dir=out")
+
+
+def test_threads_may_write_files_whose_long_names_start_alike(tmp_path):
+    both_open = threading.Barrier(2)
+
+    def write(text):
+        with replacing(tmp_path / f"{'slide' * 20}{text}") as file:
+            both_open.wait()
+            file.write(text.encode())
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(write, "12"))
+    assert {path.name[-1]: path.read_text() for path in tmp_path.iterdir()} == {"1": "1", "2": "2"}

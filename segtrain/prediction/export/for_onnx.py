@@ -12,6 +12,7 @@ from torch.export import Dim
 
 from segtrain.batch import SIZE_MULTIPLE
 from segtrain.checkpoint import Checkpoint
+from segtrain.errors import SegtrainError
 from segtrain.model.build import restored_model
 from segtrain.model.fast_network import FastNetwork
 from segtrain.model.frozen import Freezer
@@ -23,6 +24,7 @@ from segtrain.prediction.onnx_model import NETWORK_INPUTS, NETWORK_OUTPUTS, netw
 from segtrain.runtime.threads import ignoring_warnings
 
 OPSET = 18  # the first whose Resize can antialias
+LEAST_ONNXSCRIPT = 0, 7
 INPUT, OUTPUTS = "image", ["boxes", "labels", "scores", "spans", "grids", "bases", "class_maps"]
 _MOST_CELLS = 4096  # along a side. The tracer needs a bound to keep its own sums within 64 bits.
 # Of the example that is traced. They all differ, so that none is taken for another.
@@ -81,7 +83,8 @@ def serialised(graph: Any, metadata: dict[str, Any]) -> bytes:
 
 def traced(module: nn.Module, inputs: dict[str, Tensor], varying: dict[str, Any], outputs: list[str]) -> Any:
     """`varying` gives the axes of the named `inputs` that take any length."""
-    onnx_package("onnxscript")
+    if tuple(map(int, onnx_package("onnxscript").__version__.split(".")[:2])) < LEAST_ONNXSCRIPT:
+        raise SegtrainError("This onnxscript is too old to export RoIAlign. Run: pip install --upgrade onnxscript")
     with torch.no_grad(), quietly():
         program = torch.onnx.export(
             module.eval(),

@@ -1,19 +1,12 @@
-"""What `model.pt` holds, and trying it through the loader that ships with it."""
+"""What `model.pt` holds, and the loader that ships with it."""
 
 from dataclasses import asdict
 from importlib import resources
 from typing import Any
 
-import numpy as np
-import torch
-
 from segtrain.checkpoint import Checkpoint
 from segtrain.model.spec import Limits
 from segtrain.model.transform import TrainedTransform
-from segtrain.pictures import decoding
-from segtrain.pictures.preprocess import RGB, Preprocess
-from segtrain.prediction.export import loader
-from segtrain.structures import Instances, Mask
 
 STOCK_EPS = 1e-5
 LOADER = "loader.py"
@@ -46,19 +39,3 @@ def content(saved: Checkpoint, limits: Limits) -> dict[str, Any]:
 
 def loader_source() -> str:
     return resources.files(__package__).joinpath(LOADER).read_text(encoding="utf-8")
-
-
-def found_by_loader(model: loader.Model, preprocess: Preprocess, path: str) -> Instances:
-    """In a picture's file, which is read as the loader's own docstring asks."""
-    if preprocess.intensity.deep or preprocess.intensity.fixed:
-        values = preprocess.chosen(decoding.decode(path), path).astype(np.float32)
-    else:
-        values = preprocess.read(path)[..., : len(preprocess.channels or range(RGB))] / np.float32(255)
-    objects = model.objects(torch.from_numpy(values).permute(2, 0, 1))
-    return Instances(
-        boxes=np.array([one.box.numpy() for one in objects], np.float32).reshape(-1, 4),
-        labels=np.array([one.label for one in objects], np.int64),
-        masks=[Mask.tight(one.mask.numpy() > 0.5, one.left, one.top) for one in objects],
-        crowd=np.zeros(len(objects), bool),
-        scores=np.array([one.score for one in objects], np.float32),
-    )

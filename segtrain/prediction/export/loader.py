@@ -29,6 +29,7 @@ from torchvision.transforms.v2.functional import normalize, resize
 SIZE_MULTIPLE = 32  # that the network takes
 MOST_OBJECTS = 10_000  # where the export set no limit
 LEAST_PROBABILITY = 1e-4  # A grid is never surer than this, so the outline head can overrule it.
+BASES = 4  # that the outline head draws
 BACKGROUND_LOGIT = -3.0  # that the outline head's class maps start from
 SAMPLE_SIDE, TAIL = 256, 0.002  # A deep picture's range is measured on such a grid, less this share at each end.
 
@@ -79,7 +80,8 @@ class Model(nn.Module):
         if self.outline:
             body, (height, width) = self.maskrcnn.backbone.body, batch.image_sizes[0]
             maps = self.outline(body.bn1(body.conv1(batch.tensors)), features["0"])
-            bases, class_maps = (F.interpolate(one[..., :height, :width], size, mode="bilinear")[0] for one in maps)
+            maps = F.interpolate(maps[..., :height, :width], size, mode="bilinear")[0]
+            bases, class_maps = maps[:BASES], maps[BASES:]
         objects = [*self.detected(batch, features, bases), *self.from_pixels(class_maps)]
         objects = [one for one in objects if one.score > self.maskrcnn.roi_heads.score_thresh]
         return sorted(objects, key=lambda one: -one.score)
@@ -158,15 +160,16 @@ class OutlineHead(nn.Module):
             layer.load_state_dict({part: weights[f"{name}.{part}"] for part in ("weight", "bias")})
             self.layers[name.removeprefix("outline.").replace(".", "_")] = layer
 
-    def forward(self, stem: Tensor, finest_level: Tensor) -> tuple[Tensor, Tensor]:
-        """The bases [1, K, H, W], and the probabilities [1, classes, H, W] of the classes taken from the pixels."""
+    def forward(self, stem: Tensor, finest_level: Tensor) -> Tensor:
+        """[1, BASES + P, H, W]: the bases, and then the probabilities of the P classes taken from the pixels."""
         layers = self.layers
         context = F.interpolate(layers["from_pyramid"](finest_level), scale_factor=2)
         hidden = (layers["from_stem"](stem.relu()) + context).relu()
         hidden = layers["mixers_1"](layers["mixers_0"](hidden).relu()).relu()
         bases = F.pixel_shuffle(layers["to_bases"](hidden), 2)
-        classes = F.pixel_shuffle(layers["to_classes"](hidden), 2) if "to_classes" in layers else bases
-        return bases, (classes + BACKGROUND_LOGIT).sigmoid()
+        if "to_classes" not in layers:
+            return bases
+        return torch.cat([bases, (F.pixel_shuffle(layers["to_classes"](hidden), 2) + BACKGROUND_LOGIT).sigmoid()], 1)
 
 
 def stock_model(saved: dict[str, Any]) -> Any:

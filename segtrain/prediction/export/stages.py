@@ -31,8 +31,9 @@ class Prepare(nn.Module):
 
         area = (size + padding).prod(0, keepdim=True)
         limits = self.limits.on(area)  # type: ignore[arg-type]
-        counts = [torch.zeros_like(area) + count for count in (limits.proposals, limits.detections)]
-        floors = [area.float() * 0 + floor for floor in (limits.min_score, limits.min_objectness)]
+        # Each is made from the area, since the exporter would merge equal constants, and lose a name.
+        counts = [0 * area + count for count in (limits.proposals, limits.detections)]
+        floors = [0.0 * area + floor for floor in (limits.min_score, limits.min_objectness)]
         return padded[None].to(torch.uint8), size[None], *counts, *floors
 
     def _eight_bits(self, values: Tensor) -> Tensor:
@@ -54,7 +55,7 @@ class Prepare(nn.Module):
     def _new_size(self, size: Tensor) -> Tensor:
         """`Resize.size`, in tensors."""
         rule, size = self.preprocess.resize, size.double()
-        rules = [(rule.scale, size[0] / size[0]), (rule.long_side, size.max()), (rule.short_side, size.min())]
+        rules = [(rule.scale, torch.ones_like(size[0])), (rule.long_side, size.max()), (rule.short_side, size.min())]
         factors = [torch.tensor(wanted, dtype=torch.float64) / side for wanted, side in rules if wanted]
         if factors:
             size = (size * torch.stack(factors).min()).round().clamp(min=1)
