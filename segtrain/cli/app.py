@@ -6,7 +6,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from typing import Any, NoReturn
 
 import hydra
@@ -87,7 +86,7 @@ def _options(command: str, composed: DictConfig, typed: set[str]) -> Options:
 
 
 def _call(command: str, options: Options, stop: StopRequest) -> None:
-    function = getattr(import_module(f"segtrain.commands.{command}"), command)
+    function = getattr(process.imported(f"segtrain.commands.{command}"), command)
     process.tune_for_models()
     if command == "train":
         function(options, stop, _invocation())

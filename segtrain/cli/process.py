@@ -1,6 +1,7 @@
 """Settings of the whole process. The Python interface makes none of them, since that process is the caller's."""
 
 import ctypes
+import gc
 import io
 import logging
 import os
@@ -8,6 +9,8 @@ import signal
 import sys
 import threading
 from contextlib import suppress
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from segtrain.runtime.stopping import StopRequest
@@ -55,6 +58,16 @@ def escape_what_the_console_lacks() -> None:
     """Hydra prints the settings, whose names and paths may have letters outside the console's encoding."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def imported(name: str) -> ModuleType:
+    """torch makes a great many objects that never die. The collector would go over them many times, and again at exit."""
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def tune_for_models() -> None:
