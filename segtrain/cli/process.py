@@ -61,7 +61,7 @@ def escape_what_the_console_lacks() -> None:
 
 
 def imported(name: str) -> ModuleType:
-    """torch makes a great many objects that never die. The collector would go over them many times, and again at exit."""
+    """torch makes a great many objects that never die. The collector would go over them again and again."""
     gc.disable()
     try:
         return import_module(name)

@@ -91,7 +91,7 @@ def _as_onnx(
 ) -> tuple[bytes, Scores | None]:
     spec = saved.spec
     log.info("Tracing the model.")
-    network = for_onnx.network_graph(saved)
+    network = for_onnx.network_graph(saved, options.export.int8)
     if options.export.int8 and source:
         images, which = source.images("train")
         log.info(f"Calibrating for int8 on {which}.")

@@ -28,6 +28,8 @@ AnyPyramid = Pyramid | ExportedPyramid
 
 
 class FastNetwork(nn.Module):
+    rough_pooling = False  # An int8 export sets this, since pooling has no 8-bit form and would take most of its time.
+
     @torch.no_grad()
     def __init__(self, model: MaskRCNN, spec: ModelSpec, freezer: Freezer, like_gpu: bool | None = None) -> None:
         """`like_gpu` takes a GPU's path on any device."""
@@ -84,8 +86,9 @@ class FastNetwork(nn.Module):
             return nothing, maps.new_zeros(0, 4), sizes.new_zeros(0), maps.new_zeros(0), no_grids, maps
 
         image, proposals = self._proposals(levels, sizes, limits)
-        pyramid = ExportedPyramid(levels) if torch.compiler.is_exporting() else Pyramid(levels)
-        image, boxes, labels, scores = self._best_boxes(pyramid, image, proposals, sizes, limits)
+        pyramid: AnyPyramid = ExportedPyramid(levels) if torch.compiler.is_exporting() else Pyramid(levels)
+        for_boxes = ExportedPyramid(levels, finest_samples=1) if self.rough_pooling else pyramid
+        image, boxes, labels, scores = self._best_boxes(for_boxes, image, proposals, sizes, limits)
         rois = box_ops.grown(boxes, self.spec.mask_margin)
         grids, quality = self._in_parts(
             lambda *own: self._masks(pyramid, bases, *own), self.spec.mask_pool, rois, image, labels

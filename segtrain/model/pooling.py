@@ -17,6 +17,7 @@ SAMPLES = 2  # along each side of a bin, as in the stock poolers
 CANONICAL_SIDE, CANONICAL_LEVEL = 224, 4
 FINEST_LEVEL, COARSEST_LEVEL = 2, 5  # that RoIs are pooled from; level k has a stride of 2 ** k
 LEVEL_EPSILON = 1e-6  # stock's
+FAR_OUTSIDE = 4.0  # to `grid_sample`, for which a map runs from -1 to 1
 
 
 class Taps(NamedTuple):
@@ -74,28 +75,27 @@ class Pyramid:
 
 
 class ExportedPyramid(NamedTuple):
-    """Pools as `Pyramid` does, with the RoIAlign operator that ONNX runtimes have."""
+    """Pools from one image as `Pyramid` does, with GridSample. onnxruntime's RoIAlign is several times slower."""
 
     levels: Sequence[Tensor]
+    finest_samples: int = SAMPLES  # for the RoIs of the finest level, which are most
 
-    def pool(self, boxes: Tensor, image: Tensor, bins: int) -> Tensor:
-        rois, level = torch.cat((image[:, None].float(), boxes), 1), _level_of(boxes)
+    def pool(self, boxes: Tensor, _image: Tensor, bins: int) -> Tensor:
+        level = _level_of(boxes)
         chosen = [(level == k).nonzero()[:, 0] for k in range(COARSEST_LEVEL - FINEST_LEVEL + 1)]
         pooled = [
-            torch.ops.torchvision.roi_align(
-                self.levels[k], rois[own], 2.0 ** -(FINEST_LEVEL + k), bins, bins, SAMPLES, False
-            )
+            _sampled(self.levels[k], boxes[own] / 2 ** (FINEST_LEVEL + k), bins, SAMPLES if k else self.finest_samples)
             for k, own in enumerate(chosen)
         ]
         order = torch.cat(chosen)
         place = torch.zeros_like(level).scatter(0, order, torch.arange(order.shape[0]))
-        return torch.cat(pooled).index_select(0, place)
+        return torch.cat(pooled).index_select(0, place).unflatten(1, (bins, bins)).permute(0, 3, 1, 2)
 
 
-def sample_points(start: Tensor, length: Tensor, bins: int) -> Tensor:
-    """Evenly spread points [R, bins, SAMPLES] along R intervals."""
-    steps = (torch.arange(bins * SAMPLES, device=start.device) + 0.5) / (bins * SAMPLES)
-    return (start[:, None] + steps * length[:, None]).view(len(start), bins, SAMPLES)
+def sample_points(start: Tensor, length: Tensor, bins: int, samples: int = SAMPLES) -> Tensor:
+    """Evenly spread points [R, bins, samples] along R intervals."""
+    steps = (torch.arange(bins * samples, device=start.device) + 0.5) / (bins * samples)
+    return (start[:, None] + steps * length[:, None]).unflatten(1, (bins, samples))
 
 
 def neighbours(points: Tensor) -> Taps:
@@ -120,6 +120,21 @@ def _level_of(boxes: Tensor) -> Tensor:
     """[R], counted from the finest."""
     wanted = CANONICAL_LEVEL + torch.log2(box_ops.area(boxes).sqrt() / CANONICAL_SIDE) + LEVEL_EPSILON
     return (wanted.floor().long() - FINEST_LEVEL).clamp(0, COARSEST_LEVEL - FINEST_LEVEL)
+
+
+def _sampled(level: Tensor, boxes: Tensor, bins: int, samples: int) -> Tensor:
+    """[R, bins * bins, C], from one `level` [1, C, h, w] and `boxes` [R, 4] in its cells. See `_edge_taps`."""
+    sides, axes = (boxes[:, 2:] - boxes[:, :2]).clamp(min=1), []
+    for axis in (0, 1):
+        points, length = sample_points(boxes[:, axis], sides[:, axis], bins, samples), level.shape[3 - axis]
+        inside = points.clamp(min=0) - (points - (length - 1)).clamp(min=0)
+        axes.append(torch.where((points >= -1) & (points <= length), (2 * inside + 1) / length - 1, FAR_OUTSIDE))
+    parts = []
+    for x, y in itertools.product(axes[0].unbind(2), axes[1].unbind(2)):
+        grid = torch.stack(torch.broadcast_tensors(x[:, None], y[:, :, None]), -1).flatten(1, 2)
+        parts.append(F.grid_sample(level, grid[None], align_corners=False))
+    mean = parts[0] if samples == 1 else sum(parts[1:], parts[0]) / len(parts)
+    return mean.squeeze(0).permute(1, 2, 0)
 
 
 def _edge_taps(points: Tensor, length: Tensor) -> Taps:

@@ -108,5 +108,6 @@ def session_for(graph: Any, device: torch.device) -> Any:
     options = runtime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = _ONLY_ERRORS, torch.get_num_threads()
     options.enable_mem_pattern = False  # Its plans are for shapes that repeat, and ours follow the objects.
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # Pasting needs the cores after a run.
     providers = [(_CUDA, {"device_id": device.index or 0}), _CPU] if device.type == "cuda" else [_CPU]
     return runtime.InferenceSession(graph.SerializeToString(), options, providers=providers)

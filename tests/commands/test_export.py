@@ -80,14 +80,14 @@ def traced(outlined):
 
 @pytest.fixture
 def traced_once(traced, monkeypatch):
-    monkeypatch.setattr(for_onnx, "network_graph", lambda _saved: copy.deepcopy(traced))
+    monkeypatch.setattr(for_onnx, "network_graph", lambda *_: copy.deepcopy(traced))
 
 
 @pytest.fixture(scope="module")
 def shipped(outlined, traced, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shipped")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(for_onnx, "network_graph", lambda _saved: copy.deepcopy(traced))
+        patch.setattr(for_onnx, "network_graph", lambda *_: copy.deepcopy(traced))
         file = call(export, checkpoint=outlined, format="onnx", run__dir=folder)
     yield file
     shutil.rmtree(folder)

@@ -61,9 +61,9 @@ def test_v2_gives_stocks_detections(pretrained):
 
 def test_both_poolers_agree():
     random = torch.Generator().manual_seed(0)
-    levels = [torch.randn(2, 4, 640 // stride, 512 // stride, generator=random) for stride in (4, 8, 16, 32, 64)]
+    levels = [torch.randn(1, 4, 640 // stride, 512 // stride, generator=random) for stride in (4, 8, 16, 32, 64)]
     boxes = (512 * torch.rand(200, 2, 2, generator=random)).sort(1).values.flatten(1)
-    boxes[0], image = torch.tensor([-20, -20, 530, 660]), torch.arange(200) % 2
+    boxes[0], image = torch.tensor([-90, -20, 530, 760]), torch.zeros(200, dtype=torch.int64)
     torch.testing.assert_close(
         *(kind(levels).pool(boxes, image, 7) for kind in (Pyramid, ExportedPyramid)), atol=1e-4, rtol=0
     )

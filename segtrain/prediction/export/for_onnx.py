@@ -31,10 +31,11 @@ _MOST_CELLS = 4096  # along a side. The tracer needs a bound to keep its own sum
 _HEIGHT, _WIDTH, _OBJECTS = 5 * SIZE_MULTIPLE, 7 * SIZE_MULTIPLE, 11
 
 
-def network_graph(saved: Checkpoint) -> Any:
+def network_graph(saved: Checkpoint, for_int8: bool = False) -> Any:
     """The middle stage, as an onnx.ModelProto."""
     spec = saved.spec
     network = FastNetwork(restored_model(spec, saved.weights), spec, Freezer(torch.float32, fused=False))
+    network.rough_pooling = for_int8
     padded, size = torch.zeros(_HEIGHT, _WIDTH, spec.preprocess.depth, dtype=torch.uint8), torch.tensor([150, 200])
     example = network_inputs(padded.numpy(), size.numpy(), Limits(100, 100))
     sides = {1: SIZE_MULTIPLE * Dim("rows", max=_MOST_CELLS), 2: SIZE_MULTIPLE * Dim("columns", max=_MOST_CELLS)}
@@ -84,7 +85,7 @@ def serialised(graph: Any, metadata: dict[str, Any]) -> bytes:
 def traced(module: nn.Module, inputs: dict[str, Tensor], varying: dict[str, Any], outputs: list[str]) -> Any:
     """`varying` gives the axes of the named `inputs` that take any length."""
     if tuple(map(int, onnx_package("onnxscript").__version__.split(".")[:2])) < LEAST_ONNXSCRIPT:
-        raise SegtrainError("This onnxscript is too old to export RoIAlign. Run: pip install --upgrade onnxscript")
+        raise SegtrainError("This onnxscript is too old. Run: pip install --upgrade onnxscript")
     with torch.no_grad(), quietly():
         program = torch.onnx.export(
             module.eval(),

@@ -16,8 +16,11 @@ from segtrain.prediction.onnx_model import network_inputs, onnx_package
 from segtrain.runtime.console import progress
 
 CALIBRATION_PICTURES, CALIBRATION_SIDE = 32, 768  # A larger picture gives one tile of this size.
-# Of `FastNetwork`. The predictors and the outline head are cheap, and their outputs need more than 256 levels.
-LAYERS = "backbone", "rpn_head", "box_convs", "box_head", "mask_head", "mask_deconv"
+# Of `FastNetwork`. The stem, the predictors and the outline head are cheap, and need more than 256 levels.
+LAYERS = (
+    *("backbone.stages", "backbone.laterals", "backbone.smoothers"),
+    *("rpn_head", "box_convs", "box_head", "mask_head", "mask_deconv"),
+)
 _BETWEEN_LAYERS = "Add", "MaxPool", "Relu", "Resize"
 
 
@@ -40,13 +43,7 @@ def quantised(network: Any, spec: ModelSpec, limits: Limits, images: Images) -> 
             nodes_to_quantize=_costly_nodes(network.graph),
             extra_options={"CalibMovingAverage": True},  # the mean of the pictures' ranges, so that one cannot widen it
         )
-        network = onnx.load(result)
-    # RoIAlign has no 8-bit form, and would take a third of the time. One sample in each bin does as well as four.
-    for node in network.graph.node:
-        for attribute in node.attribute:
-            if (node.op_type, attribute.name) == ("RoiAlign", "sampling_ratio"):
-                attribute.i = 1
-    return network
+        return onnx.load(result)
 
 
 class _Reader:

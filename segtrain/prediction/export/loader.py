@@ -23,11 +23,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
+from torchvision.models.detection.rpn import concat_box_prediction_layers
 from torchvision.ops.poolers import LevelMapper
 from torchvision.transforms.v2.functional import normalize, resize
 
 SIZE_MULTIPLE = 32  # that the network takes
 MOST_OBJECTS = 10_000  # where the export set no limit
+# Past one proposal for so many pixels, the rest need this many times the least objectness, or this.
+PIXELS_PER_USUAL_PROPOSAL, STRICTER, SURE_OBJECTNESS = 256, 10, 0.5
 LEAST_PROBABILITY = 1e-4  # A grid is never surer than this, so the outline head can overrule it.
 BASES = 4  # that the outline head draws
 BACKGROUND_LOGIT = -3.0  # that the outline head's class maps start from
@@ -109,10 +112,22 @@ class Model(nn.Module):
         padded = F.pad(values, (0, -width % SIZE_MULTIPLE, 0, -height % SIZE_MULTIPLE))
         return ImageList(padded[None], [(height, width)])
 
+    def proposals(self, batch: ImageList, features: dict[str, Tensor]) -> Tensor:
+        """Stock's, less those that are weak for their rank."""
+        rpn, levels = self.maskrcnn.rpn, list(features.values())
+        logits, deltas = rpn.head(levels)
+        counts = [level.numel() for level in logits]
+        logits, deltas = concat_box_prediction_layers(logits, deltas)
+        boxes = rpn.box_coder.decode(deltas, rpn.anchor_generator(batch, levels)).view(1, -1, 4)
+        (boxes,), (objectness,) = rpn.filter_proposals(boxes, logits, batch.image_sizes, counts)
+        keep = objectness >= min(STRICTER * rpn.score_thresh, SURE_OBJECTNESS)
+        keep[: batch.tensors[0, 0].numel() // PIXELS_PER_USUAL_PROPOSAL] = True
+        return boxes[keep]
+
     def detected(self, batch: ImageList, features: dict[str, Tensor], bases: Tensor) -> Iterator[Object]:
         """`bases` [K, H, W] have the picture's own size. K is 0 without an outline head."""
         heads, sizes, saved = self.maskrcnn.roi_heads, batch.image_sizes, self.saved
-        proposals, _ = self.maskrcnn.rpn(batch, features)
+        proposals = [self.proposals(batch, features)]
         logits, deltas = heads.box_predictor(heads.box_head(heads.box_roi_pool(features, proposals, sizes)))
         (boxes,), (scores,), (labels,) = heads.postprocess_detections(logits, deltas, proposals, sizes)
 
