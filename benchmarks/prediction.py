@@ -82,8 +82,7 @@ class Bench:
     def folder(self) -> None:
         """With overlays and tables, on one picture and on many."""
         for count in (1, MANY_PICTURES):
-            seconds, peak = self._predicted(self.checkpoint, count)
-            row(f"predict, {count} pictures", f"{seconds:.1f} s", f"{peak:.2f} GB")
+            row(f"predict, {count} pictures", f"{self._predicted(self.checkpoint, count)[0]:.1f} s")
 
     def scores(self) -> None:
         proposals = max(STOCK_PROPOSALS, PROPOSALS_PER_DETECTION * self.saved.spec.max_detections)

@@ -9,9 +9,10 @@ recipe: auto       # auto: planned from the data. torchvision: stock sizes, anch
 device: auto       # auto, cpu, cuda or cuda:N
 seed: 0
 resume: null       # a run folder, or auto: go on in run.dir if it holds a run, else start
-checkpoint: null   # evaluate, predict, export: a .pt file, or a run folder for its best.pt; the first two take model.onnx too
+checkpoint: null   # a .pt file, or a run folder for its best.pt; all but export take model.onnx too
 predictions: null  # evaluate: a COCO results file to score in place of a checkpoint
-input: null        # predict: a file, folder or glob
+input: null        # a file, folder or glob: of pictures to predict on, or for review to rank for labelling
+runs: null         # compare: [RUN_DIR,RUN_DIR]; the others are held against the first
 format: torchvision  # export: torchvision or onnx
 
 run:
@@ -20,6 +21,7 @@ run:
 data:
   root: null             # the data set; by default the bundled sample
   val_root: null         # validation images kept elsewhere
+  extra_roots: []        # more labelled folders to train on, in any layout: [DIR,DIR]
   val_fraction: 0.2      # the share split off when there are no validation images
   split_seed: 0          # decides that split
   group: null            # a regular expression; pictures whose paths give the same match stay on one side of it
@@ -108,13 +110,15 @@ evaluate:
   scorer: hotcoco        # or pycocotools: the same figures, slower
 
 predict:
-  score_threshold: auto  # the one saved in the checkpoint
+  score_threshold: auto  # the one saved in the checkpoint; outside train and export it may go by class: {crack:0.3}
   amp: auto              # as train.amp, for validation, evaluate and predict; auto is on for GPUs and CPUs with native bf16
   min_objectness: 0.05   # weaker proposals are dropped unseen; 0 keeps them, as stock does, and is slower
   tile_size: auto        # for models trained on crops; null never tiles
   flip: false            # average with the mirrored image
+  suppress_duplicates: auto  # drop an object that lies mostly on better ones; auto is as validation found best
   overlays: true
   masks: false           # also write instance-id masks, as a data set
+  formats: []            # also write outlines for QuPath or Fiji: [geojson,imagej]
 
 export:
   int8: false            # with format=onnx: a smaller and faster model, calibrated on training pictures

@@ -35,6 +35,7 @@ _BEFORE_THEY_EXISTED = {
     "model.pixel_classes": [],
     "model.balanced_rois": False,
     "model.quality_scores": False,
+    "data.extra_roots": [],
 }
 
 
@@ -63,10 +64,11 @@ class DataRecord:
 class ScorePoint(TypedDict):
     step: int
     seconds: float
-    mask_AP: float
-    box_AP: float
+    mask_AP: float | None  # if the validation images hold objects
+    box_AP: float | None
     dice: float | None
-    score: float  # by which best.pt is chosen
+    score: float | None  # by which best.pt is chosen
+    loss: float | None
 
 
 @dataclass
@@ -150,6 +152,7 @@ class Checkpoint:
                 content = _from_format_1(content)
             if "outline" not in content:
                 content = _from_before_the_outline_head(content)
+            scores = content["progress"]["scores"]  # Earlier runs measured no loss.
             return cls(
                 model=content["model"],
                 outline=content["outline"],
@@ -159,7 +162,7 @@ class Checkpoint:
                 mask_ap=content["mask_ap"],
                 config=migrated_settings(content["config"]),
                 data=DataRecord(**content["data"]),
-                progress=Progress(**content["progress"]),
+                progress=Progress(**content["progress"] | {"scores": [{"loss": None} | one for one in scores]}),
                 training=content["training"],
             )
         except (KeyError, TypeError) as error:

@@ -1,7 +1,7 @@
 """Objects in a picture, for truth and predictions alike. Plain NumPy, on the host."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -168,6 +168,29 @@ class Instances:
         for canvas, mask in zip(full, self.masks):
             canvas[mask.slices] = mask.pixels
         return full
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """The score that a detection must pass. Some classes may have their own."""
+
+    usual: float
+    by_class: Mapping[str, float] = field(default_factory=dict)
+
+    def of(self, class_names: Iterable[str]) -> np.ndarray:
+        return np.array([self.by_class.get(name, self.usual) for name in class_names])
+
+    @property
+    def lowest(self) -> float:
+        return min([self.usual, *self.by_class.values()])
+
+    def plain(self, class_names: Sequence[str]) -> float | dict[str, float]:
+        """One number, or one for each class."""
+        return dict(zip(class_names, self.of(class_names).tolist())) if self.by_class else self.usual
+
+    def __str__(self) -> str:
+        own = ", ".join(f"{name} {value:.2f}" for name, value in self.by_class.items())
+        return f"{self.usual:.2f} ({own})" if own else f"{self.usual:.2f}"
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from segtrain.cli import process, usage
-from segtrain.cli.overrides import prepared
+from segtrain.cli.overrides import by_class, prepared
 from segtrain.config.options import Options, configure, defaults, flatten
 from segtrain.config.scopes import require_in_scope
 from segtrain.errors import SegtrainError, Stopped
@@ -64,11 +64,17 @@ def run(command: str) -> None:
         flags, overrides, typed = prepared(sys.argv[1:], command)
         sys.argv[1:] = [*_QUIET_HYDRA, *overrides, *flags]
 
+        done: list[tuple[Options, Any]] = []
+
         def job(composed: DictConfig) -> None:
             with _one_message(stop), showing_log(always=True):  # Here too, or Hydra would add lines to the message.
-                _call(command, _options(command, composed, typed), stop)
+                options = _options(command, composed, typed)
+                done.append((options, _call(command, options, stop)))
 
         hydra.main(str(bundled("conf")), "segtrain", version_base="1.3")(job)()
+        if command == "train" and len(done) > 1 and os.environ.get("RANK", "0") == "0":
+            with showing_log(always=True):
+                process.imported("segtrain.commands.compare").compare_sweep(done[0][0], [run.dir for _, run in done])
 
 
 def _options(command: str, composed: DictConfig, typed: set[str]) -> Options:
@@ -78,6 +84,8 @@ def _options(command: str, composed: DictConfig, typed: set[str]) -> Options:
         raise SegtrainError(f"{state.job.config_name}.yaml holds no settings. Check --config-path and --config-name.")
     if state.mode == RunMode.MULTIRUN and settings.get("run.dir"):
         settings["run.dir"] = os.path.join(settings["run.dir"], str(state.job.num))
+    if str(settings.get("predict.score_threshold")).startswith("{") and "predict.score_threshold" in typed:
+        settings["predict.score_threshold"] = by_class(settings["predict.score_threshold"])
     # A file of settings may serve several commands, so only those that are typed must be this command's.
     from_files = {key for key, value in settings.items() if value != defaults().get(key)}
     options = configure(settings, typed | from_files)
@@ -85,15 +93,12 @@ def _options(command: str, composed: DictConfig, typed: set[str]) -> Options:
     return options
 
 
-def _call(command: str, options: Options, stop: StopRequest) -> None:
+def _call(command: str, options: Options, stop: StopRequest) -> Any:
     function = getattr(process.imported(f"segtrain.commands.{command}"), command)
     process.tune_for_models()
     if command == "train":
-        function(options, stop, _invocation())
-    elif command == "predict":
-        function(options, stop)
-    else:
-        function(options)
+        return function(options, stop, _invocation())
+    return function(options, stop) if command == "predict" else function(options)
 
 
 def _invocation() -> Invocation:

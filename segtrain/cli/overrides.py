@@ -12,6 +12,7 @@ from segtrain.errors import SegtrainError
 from segtrain.runtime.files import bundled
 
 _OVERRIDE = re.compile(r"([+~]*)([\w.@/-]+)=(.*)", re.S)
+_LISTS = "runs", "data.extra_roots", "predict.formats"  # One item needs no brackets.
 _SET_BY_PRESETS = {"augment.hflip", "model.name"}
 _FLAGS_WITH_A_VALUE = {
     "--config-dir",
@@ -42,6 +43,13 @@ def prepared(arguments: list[str], command: str) -> tuple[list[str], list[str], 
                 f"{argument!r} is not a setting. Write key=value, as in data.root=DIR, and quote paths with spaces."
             )
         prefix, key, value = found.groups()
+        if (
+            key in options.TYPES
+            and value.startswith(("[", "{"))
+            and not value.rstrip().endswith(("]", "}"))
+            and (key in _LISTS or not options.is_text(key))
+        ):
+            raise SegtrainError(f"{argument} has no closing bracket. Leave out the spaces in it, or put it in quotes.")
         if key in options.TYPES:
             keys.add(key)
             argument = f"{'++' if own_files else ''}{key}={_quoted(key, value, sweep)}"  # Their file may lack the key.
@@ -58,9 +66,22 @@ def prepared(arguments: list[str], command: str) -> tuple[list[str], list[str], 
     return flags, overrides, keys
 
 
+def by_class(text: str) -> dict[str, float]:
+    """From `{crack:0.3, paint run: 0.6}`."""
+    pairs = [pair.rpartition(":") for pair in text.strip("{} ").split(",")]
+    try:
+        return {name.strip().strip("'\""): float(value) for name, _, value in pairs}
+    except ValueError:
+        raise SegtrainError(f"predict.score_threshold={text} cannot be read. Write {{crack:0.3,dent:0.6}}.") from None
+
+
 def _quoted(key: str, value: str, sweep: bool) -> str:
     """Hydra's grammar refuses many paths, and reads `2024_01` as a number."""
-    if key in ("data.classes", "data.only_classes") and value.startswith(("[", "{")):
+    if key == "predict.score_threshold" and value.startswith("{"):
+        return _in_quotes(value)  # The grammar has no way to quote a key. `by_class` reads it.
+    if key in _LISTS and not value.startswith("[") and value != "null" and not sweep:
+        value = f"[{value}]"
+    if key in ("data.classes", "data.only_classes", *_LISTS) and value.startswith(("[", "{")):
         name = re.compile(r"""[^\s\[\]{},:'"](?:[^\[\]{},:'"]*[^\s\[\]{},:'"])?(?=\s*[,\]}])""")
         return value if "'" in value or '"' in value else name.sub(lambda found: _in_quotes(found[0]), value)
     if not options.is_text(key) or value == "null" or re.fullmatch(r"'.*'|\".*\"", value):

@@ -35,6 +35,14 @@ COMMANDS = {
         "Write a model for use without segtrain",
         "checkpoint=runs/cells format=onnx run.dir=shipped",
     ),
+    "review": Command(
+        "checkpoint=RUN_DIR [input=UNLABELLED_DIR]",
+        "Rank the labels that look wrong, and the pictures to label next",
+        "checkpoint=runs/cells input=/data/new",
+    ),
+    "compare": Command(
+        "runs=[RUN_DIR,RUN_DIR]", "Say whether runs really differ in their scores", "runs=[runs/short,runs/long]"
+    ),
     "download": Command("", "Fill the weight cache, for servers without a network", "model.weights=coco"),
 }
 

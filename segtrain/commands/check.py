@@ -1,6 +1,7 @@
 """`segtrain check`: how the data is understood, what is wrong with it, and how it would be trained on."""
 
 from dataclasses import asdict
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from segtrain.commands.train import first_weights
 from segtrain.config.options import AUTO, Options
 from segtrain.config.run_config import RunConfig
 from segtrain.data.dataset import DataSet
+from segtrain.data.extra import scan_all
 from segtrain.data.profile import Profile
 from segtrain.data.samples import SampleStream
-from segtrain.data.scan import located, scan
+from segtrain.data.scan import located
 from segtrain.errors import SegtrainError
 from segtrain.model import weights
 from segtrain.model.spec import STOCK
@@ -26,12 +28,13 @@ from segtrain.training.cost import Hardware
 from segtrain.training.plan import plan
 
 MOST_CLASSES_SHOWN = 30
+MOST_DRAWS = 10  # for each place in the gallery, which shows only samples with objects
 
 
 def check(options: Options) -> dict[str, Any]:
     """Returns what dataset.json holds."""
     reading = located(options.data)
-    data = DataSet.of(scan(reading), reading)
+    data = DataSet.of(scan_all(reading), reading)
     choice = options.model.weights
     if choice in (AUTO, *weights.PUBLISHED):  # Nothing is downloaded for a check.
         is_coco = choice == "coco" or (choice == AUTO and weights.coco_places(options.model.name)[1].exists())
@@ -40,7 +43,7 @@ def check(options: Options) -> dict[str, Any]:
         start, history = first_weights(choice, options.model.name)
         trained_heads, data = start.heads, data.after(history)
     hardware = Hardware.of(choose_device(options.device), 1, options)
-    folder = output_folder(options.run.dir, "check", [reading.root, reading.val_root])
+    folder = output_folder(options.run.dir, "check", data.folders)
     outputs = Outputs(folder, "check", ["dataset.json", "report.html"], data.named_files())
 
     warnings, rows, augmented = data.warnings(), [], []
@@ -93,7 +96,8 @@ def _augmented(data: DataSet, config: RunConfig) -> list[tuple[str, Image.Image]
     stream = SampleStream(
         data.splits["train"], config.resize, config.augment, config.seed, cut_labels=config.cut_labels
     )
-    samples = map(stream.__getitem__, range(GALLERY))
+    drawn = map(stream.__getitem__, range(GALLERY * MOST_DRAWS))
+    samples = islice((one for one in drawn if len(one.truth)), GALLERY)
     return [
         (one.name, drawing.overlay(one.image, one.truth, data.all.class_names, PICTURE_SIDE, one.grid))
         for one in samples

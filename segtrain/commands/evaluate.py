@@ -10,10 +10,11 @@ from segtrain.errors import SegtrainError
 from segtrain.evaluation import coco_files
 from segtrain.evaluation.evaluator import DatasetEvaluator, Evaluation
 from segtrain.evaluation.scoring import limit_for
-from segtrain.prediction.trained import detector_for, limits_for, load_trained, threshold_for
+from segtrain.prediction.trained import asked_threshold, detector_for, limits_for, load_trained, threshold_for
 from segtrain.runtime import devices
 from segtrain.runtime.console import log
 from segtrain.runtime.outputs import Outputs, output_folder
+from segtrain.structures import Threshold
 from segtrain.training.run_folder import RESULTS
 
 
@@ -38,9 +39,14 @@ def _score_file(options: Options, predictions: str) -> tuple[Outputs, results.Su
     folder = output_folder(options.run.dir, "evaluate", [options.data.root])
     outputs = Outputs(folder, "evaluate", RESULTS, [predictions, annotations])
 
-    limit, threshold = options.model.max_detections, options.predict.score_threshold
-    limit = limit_for(truth) if limit == AUTO else limit
-    found = Evaluation.of(truth, entries, limit, options.evaluate.scorer, None if threshold == AUTO else threshold)
+    limit = limit_for(truth) if options.model.max_detections == AUTO else options.model.max_detections
+    asked = options.predict.score_threshold
+    found = Evaluation.of(
+        truth, entries, limit, options.evaluate.scorer, Threshold(asked) if isinstance(asked, int | float) else None
+    )
+    if isinstance(asked, dict):  # The other classes take the best threshold, which is only now known.
+        threshold = asked_threshold(options, found.scored.class_names, found.threshold.usual)
+        found = Evaluation.of(truth, entries, limit, options.evaluate.scorer, threshold)
     return outputs, results.summarised(
         found, f"{predictions} against {annotations} ({len(truth['images'])} images)", None
     )
@@ -55,10 +61,10 @@ def _score_model(options: Options) -> tuple[Outputs, results.Summary]:
     for line in data.findings.problems + data.findings.notes:
         log.warning(line)
     images, which = source.images(data.options.split)
-    folder = output_folder(options.run.dir, "evaluate", [data.options.root, data.options.val_root])
+    folder = output_folder(options.run.dir, "evaluate", data.folders)
     outputs = Outputs(folder, "evaluate", RESULTS, [checkpoint_file(options.checkpoint), *data.named_files()])
 
-    evaluator = DatasetEvaluator(images, saved.spec.class_names, options.evaluate.scorer)
+    evaluator = DatasetEvaluator(images, saved.spec.class_names, options.evaluate.scorer, not data.options.only_classes)
     limits = limits_for(saved, options, source.detection_limit(evaluator))
     with devices.using(device):
         found = evaluator.evaluate(detector_for(saved, options, device, limits), threshold_for(saved, options))

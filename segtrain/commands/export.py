@@ -24,7 +24,7 @@ from segtrain.prediction.onnx_model import RECORD_KEY, OnnxModel, session_for
 from segtrain.prediction.trained import LIMIT_KEYS, Trained, detector_for, limits_for, threshold_for
 from segtrain.runtime.console import figure, log, progress, table
 from segtrain.runtime.outputs import Outputs, output_folder
-from segtrain.structures import Instances
+from segtrain.structures import Instances, Threshold
 
 MOST_SCORED = 100  # pictures
 MOST_UNTILED_PIXELS = 2**23  # once resized. Run alone, an export does not tile, and past this takes many GB.
@@ -46,7 +46,7 @@ class Trial:
     def of_model(self, model: Trained) -> Evaluation:
         """As `evaluate` scores it."""
         detector = detector_for(model, self.options, CPU, limits_for(model, self.options, self.limit))
-        found = self.evaluator.evaluate(detector, model.score_threshold)
+        found = self.evaluator.evaluate(detector, Threshold(model.score_threshold))
         assert found
         return found
 
@@ -55,7 +55,7 @@ class Trial:
         images, entries = self.evaluator.images, []
         for i in progress(range(len(images)), "Scoring"):
             entries += self.evaluator.entries(i, find(images.path(i)), saved.spec, self.limit)
-        return self.evaluator.scored(entries, saved.spec, self.limit, saved.score_threshold)
+        return self.evaluator.scored(entries, saved.spec, self.limit, Threshold(saved.score_threshold))
 
 
 def export(options: Options) -> Path:
@@ -64,13 +64,13 @@ def export(options: Options) -> Path:
     if options.export.int8 and not is_onnx:
         raise SegtrainError("export.int8=true is for ONNX. Add format=onnx.")
     saved = Checkpoint.load(options.checkpoint)
-    saved = replace(saved, score_threshold=threshold_for(saved, options))
+    saved = replace(saved, score_threshold=threshold_for(saved, options).usual)
     # Unless a threshold is asked for, the model keeps every object that AP counts, and the caller applies one.
     min_score = LOWEST_SCORE if options.predict.score_threshold == AUTO else saved.score_threshold
     limits = limits_for(saved, options, min_score=min_score)
 
     source = _data(saved, options)
-    roots = [source.data.options.root, source.data.options.val_root] if source else []
+    roots = source.data.folders if source else []
     names = ["model.onnx"] if is_onnx else ["model.pt", for_torchvision.LOADER]
     folder = output_folder(options.run.dir, "export", [saved.config["data.root"], *roots])
     outputs = Outputs(folder, f"export-{options.format}", names, [checkpoint_file(options.checkpoint)])
@@ -94,7 +94,7 @@ def _as_onnx(
     network = for_onnx.network_graph(saved, options.export.int8)
     if options.export.int8 and source:
         images, which = source.images("train")
-        log.info(f"Calibrating for int8 on {which}.")
+        log.info(f"Calibrating for int8 on up to {int8.CALIBRATION_PICTURES} images of {which}.")
         network = int8.quantised(network, spec, replace(limits, min_score=LOWEST_SCORE), images)
     settings = {key: value for key, value in saved.config.items() if key.startswith("data.")}
     settings |= {key: options.flat()[key] for key in LIMIT_KEYS} | {"predict.min_objectness": limits.min_objectness}
@@ -171,6 +171,7 @@ def _description(saved: Checkpoint) -> dict[str, Any]:
     percentiles = {"least_contrast": intensity.least_contrast, "ground": intensity.ground}
     return {
         "class_names": saved.spec.class_names,
+        "suppress_duplicates": saved.spec.suppress_duplicates,
         "pixel_labels": list(saved.spec.pixel_labels),
         "score_threshold": saved.score_threshold,
         "channels": preprocess.channels,
@@ -194,7 +195,7 @@ def _announce(scores: Scores, options: Options) -> None:
     if options.predict.score_threshold != AUTO:
         log.info("AP counts objects down to a score of 0.05. Run alone, this export drops those under its threshold.")
         names = names[:2]
-    loss = scores["checkpoint"]["score"] - min(scores[name]["score"] for name in names)
+    loss = (scores["checkpoint"]["score"] or 0) - min(scores[name]["score"] or 0 for name in names)
     if options.export.int8 and loss > USUAL_INT8_LOSS:
         log.warning(f"int8 costs this model {loss:.3f}. If that is too much, leave export.int8 out.")
     elif not options.export.int8 and loss > USUAL_LOSS:

@@ -7,6 +7,7 @@ import numpy as np
 
 from segtrain.checkpoint import relocated
 from segtrain.config.options import Options
+from segtrain.data.catalog import EXTRA
 from segtrain.data.dataset import DataSet, Images, open_data
 from segtrain.data.scan import located
 from segtrain.errors import BadFile, SegtrainError
@@ -49,8 +50,9 @@ class ModelData:
             return everything.narrowed(given), "the test split that the folder has"
 
         recorded = saved.data.val if split == "val" else saved.data.train
-        if not len(everything.catalog.given_split("val")):
-            found = np.flatnonzero(np.isin(everything.digests, recorded))
+        if not len(everything.catalog.given_split("val")) or (split == "train" and is_own):
+            is_copy = everything.catalog.images["split"] == EXTRA if split == "val" else False
+            found = np.flatnonzero(np.isin(everything.digests, recorded) & np.logical_not(is_copy))
             is_whole = np.isin(recorded, everything.digests).all()
             if len(found) and (is_own or (is_whole and np.isin(everything.digests, saved.data.train).any())):
                 part = "" if is_whole else f"what is left of the {len(recorded)} images of "

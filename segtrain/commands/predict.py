@@ -1,12 +1,9 @@
 """`segtrain predict`: find the objects in many pictures. It writes as it goes, and can go on where it stopped."""
 
-import glob
 import os
 import shutil
-from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,65 +11,64 @@ from PIL import Image
 
 from segtrain.checkpoint import checkpoint_file
 from segtrain.config.options import PIXEL_KEYS, Options
-from segtrain.data import accounting
-from segtrain.data.names import in_mask_folder
-from segtrain.data.tree import list_tree
 from segtrain.errors import BadFile, SegtrainError, Stopped
 from segtrain.pictures import decoding, drawing
-from segtrain.prediction import formats
+from segtrain.pictures.pixel_size import pixel_size
+from segtrain.prediction import formats, measurements, outlines
 from segtrain.prediction.detector import Found
 from segtrain.prediction.journal import TABLES, Done, Journal
+from segtrain.prediction.sources import Source, sources_of
 from segtrain.prediction.trained import Trained, detector_for, limits_for, load_trained, preprocess_for, threshold_for
 from segtrain.runtime import devices
-from segtrain.runtime.console import counted, log, printable, progress, some
+from segtrain.runtime.console import counted, log, progress, some
 from segtrain.runtime.outputs import Outputs, output_folder, stamp_of
 from segtrain.runtime.stopping import StopRequest
+from segtrain.structures import Instances, Size
 
 MOST_IDS = 65535  # in a 16-bit mask
 _CLASS_LIST = "dataset/classes.json"
 _DECIDING_KEYS = *PIXEL_KEYS, "input", "model.engine", "model.max_detections", "model.test_proposals"
 
 
-@dataclass(frozen=True)
-class Source:
-    """One picture to predict on."""
-
-    path: str
-    name: str  # as the results call it
-    stem: str  # of its output files, which no other picture's share
-
-
 def predict(options: Options, stop: StopRequest | None = None) -> Path:
     """Returns the folder of results."""
-    sources, input_folder = _sources(options.input)
+    sources, input_folder = sources_of(options.input)
     device, saved = devices.choose_device(options.device), load_trained(options.checkpoint)
     threshold, preprocess = threshold_for(saved, options), preprocess_for(saved, options)
     # Without run.dir the results go under runs/, which is passed over when a folder is listed.
     folder = output_folder(options.run.dir, "predict", [input_folder] if options.run.dir else [])
-    outputs = Outputs(folder, "predict", [*TABLES, "overlays", "dataset"], [source.path for source in sources])
+    outputs = Outputs(
+        folder, "predict", [*TABLES, "overlays", "dataset", "geojson", "rois"], [source.path for source in sources]
+    )
     journal = _open_journal(outputs, options, saved, sources)
     todo = [source for source in sources if source.name not in journal]
     if len(todo) < len(sources):
         log.info(f"Going on: {counted(len(sources) - len(todo), 'picture')} were done before.")
 
     stop, faults = stop or StopRequest(), {}
+    raw: dict[Source, np.ndarray] = {}  # the files' own values, of the pictures that are on their way
 
     def read(source: Source) -> np.ndarray | None:
         try:
-            return preprocess.read(source.path)
+            decoded = decoding.decode(source.path)
+            picture, raw[source] = preprocess.prepare(decoded, source.path), decoded.values
+            return picture
         except BadFile as error:
             faults[source.name] = error
             return None
 
+    def write(source: Source, picture: np.ndarray, found: Found) -> Done:
+        return _write_one(outputs, options, saved, source, picture, raw.pop(source), found)
+
     with devices.using(device), stop.deferring():
-        detector = detector_for(saved, options, device, limits_for(saved, options, min_score=threshold))
-        with closing(detector.each(todo, read, partial(_write_one, outputs, options, saved), stop)) as results:
+        detector = detector_for(saved, options, device, limits_for(saved, options), threshold)
+        with closing(detector.each(todo, read, write, stop)) as results:
             journal.add_all(progress(results, "Predicting", len(todo)))
     if stop.signal_number and len(journal) + len(faults) < len(sources):
         message = f"Stopped by a signal, with {len(journal)} of {len(sources)} pictures done and written."
         raise Stopped(f"{message} To go on, give the same command with run.dir={folder}", stop.signal_number)
 
-    log.info(f"{journal.objects} objects scoring over {threshold:.3f} in {len(journal)} images. Results: {folder}")
+    log.info(f"{journal.objects} objects scoring over {threshold} in {len(journal)} images. Results: {folder}")
     if journal.at_the_limit:
         log.warning(
             "These images reached the limit on detections, so their counts are too low. "
@@ -83,53 +79,6 @@ def predict(options: Options, stop: StopRequest | None = None) -> Path:
         raise SegtrainError(f"{counted(len(faults), 'file')} failed; the rest are done:\n{listed}")
     journal.remove()
     return folder
-
-
-def _sources(wanted: str | None) -> tuple[list[Source], str | None]:
-    """The pictures, and the folder if that is what was given. Files that are passed over are named."""
-    if wanted is None:
-        raise SegtrainError("No pictures were named. Add input=FILE, input=FOLDER or input='FOLDER/*.png'.")
-    path, folder, masks = os.path.expanduser(wanted), None, []
-    if os.path.isfile(path):
-        return [Source(path, printable(os.path.basename(path)), Path(path).stem)], None
-    if os.path.isdir(path):
-        folder = top = path
-        names = list_tree(path, "input", leave_out=os.path.realpath("runs")).files
-    else:
-        matches = sorted(os.path.abspath(one) for one in glob.glob(path, recursive=True) if os.path.isfile(one))
-        top = os.path.commonpath(list(map(os.path.dirname, matches))) if matches else ""
-        names = [Path(one).relative_to(top).as_posix() for one in matches]
-
-    pictures = [name for name in names if name.lower().endswith(decoding.EXTENSIONS)]
-    if folder and not all(map(in_mask_folder, pictures)):
-        masks = list(filter(in_mask_folder, pictures))
-    others = [name for name in names if not name.lower().endswith(decoding.EXTENSIONS)]
-    passed_over = {
-        "pictures in folders whose names say masks (give such a folder itself as input)": masks,
-        accounting.UNREAD_PICTURES: list(filter(accounting.is_unread_picture, others)),
-        "files that are not pictures": [name for name in others if not accounting.is_unread_picture(name)],
-    }
-    lines = accounting.described({reason: list(map(printable, own)) for reason, own in passed_over.items() if own}, 10)
-    if not pictures:
-        raise SegtrainError("\n  ".join([f"input={wanted} matches no picture. Check the path.", *lines]))
-    for line in lines:
-        log.warning(line)
-    pictures = sorted(set(pictures) - set(masks))
-    stems = _distinct_stems(pictures)
-    return [Source(os.path.join(top, name), printable(name), stem) for name, stem in zip(pictures, stems)], folder
-
-
-def _distinct_stems(names: list[str]) -> list[str]:
-    """`a.jpg` and `a.png` keep their extensions, so that they do not write one file, even where case does not count."""
-    bare = [os.path.splitext(name)[0] for name in names]
-    counts, taken, stems = Counter(map(str.casefold, bare)), set(), []
-    for name, stem in zip(names, bare):
-        stem = stem if counts[stem.casefold()] == 1 else name
-        while stem.casefold() in taken:
-            stem += "_"
-        taken.add(stem.casefold())
-        stems.append(stem)
-    return stems
 
 
 def _open_journal(outputs: Outputs, options: Options, saved: Trained, sources: list[Source]) -> Journal:
@@ -155,7 +104,13 @@ def _open_journal(outputs: Outputs, options: Options, saved: Trained, sources: l
 
 
 def _write_one(
-    outputs: Outputs, options: Options, saved: Trained, source: Source, picture: np.ndarray, found: Found
+    outputs: Outputs,
+    options: Options,
+    saved: Trained,
+    source: Source,
+    picture: np.ndarray,
+    raw: np.ndarray,
+    found: Found,
 ) -> Done:
     objects, size, files = found.instances, (picture.shape[0], picture.shape[1]), []
 
@@ -175,6 +130,11 @@ def _write_one(
         files.append(f"dataset/images/{source.stem}{os.path.splitext(source.path)[1]}")
         with open(source.path, "rb") as original, outputs.writing(files[-1], durable=False) as copy:
             shutil.copyfileobj(original, copy)
+    for name, content in _outline_files(options, source, objects, size, saved.spec.class_names):
+        with outputs.writing(name, durable=False) as file:
+            file.write(content)
+        files.append(name)
+    pixel, class_names = pixel_size(source.path), saved.spec.class_names
     return Done(
         name=source.name,
         stem=source.stem,
@@ -183,5 +143,20 @@ def _write_one(
         hit_limit=found.hit_limit,
         files=files,
         entries=formats.coco_entries(objects, size, 0, saved.data.category_ids),
-        rows=formats.csv_rows(objects, source.name, saved.spec.class_names),
+        channels=raw.shape[2],
+        rows=measurements.object_rows(objects, source.name, class_names, raw, pixel),
+        totals=measurements.image_row(objects, source.name, len(class_names), size, pixel),
     )
+
+
+def _outline_files(
+    options: Options, source: Source, objects: Instances, size: Size, class_names: list[str]
+) -> Iterator[tuple[str, bytes]]:
+    if "geojson" in options.predict.formats:
+        yield f"geojson/{source.stem}.geojson", outlines.as_geojson(objects, class_names)
+    if "imagej" in options.predict.formats and max(size) > outlines.MOST_IMAGEJ_SIDE:
+        log.warning(
+            f"{source.name} is over {outlines.MOST_IMAGEJ_SIDE} px long, too long for ImageJ's ROIs. It gets none."
+        )
+    elif "imagej" in options.predict.formats:
+        yield f"rois/{source.stem}_RoiSet.zip", outlines.as_roi_set(objects, class_names)

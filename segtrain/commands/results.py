@@ -8,6 +8,7 @@ import numpy as np
 
 from segtrain.checkpoint import DataRecord, Progress
 from segtrain.data.dataset import Images
+from segtrain.evaluation import counts
 from segtrain.evaluation.evaluator import Evaluation
 from segtrain.evaluation.matches import Matches
 from segtrain.evaluation.mistakes import Mistakes, sort_mistakes
@@ -25,9 +26,10 @@ class Summary(NamedTuple):
     files: dict[str, str]  # the text of each, in the order to write them
 
 
-def summarised(found: Evaluation, about: str, progress: Progress | None) -> Summary:
-    """`about` says what was scored."""
+def summarised(found: Evaluation, about: str, progress: Progress | None, loss: float | None = None) -> Summary:
+    """`about` says what was scored, and `loss` is the validation loss, if it is known."""
     metrics: dict[str, Any] = found.scored.metrics | {"scored": about, "judged_by_dice": list(found.pixel_classes)}
+    metrics |= {"duplicates_suppressed": found.duplicates_suppressed, "val_loss": loss}
     mistakes = None
     if found.scored.mask_scorer:
         matches = Matches.of(found.scored)
@@ -35,11 +37,12 @@ def summarised(found: Evaluation, about: str, progress: Progress | None) -> Summ
         interval = matches.interval()
         metrics["segm_AP_interval"] = list(interval) if interval else None
         metrics["at_threshold"] = {
-            "score_threshold": mistakes.threshold,
+            "score_threshold": found.threshold.plain(found.scored.class_names),
             "precision": mistakes.precision,
             "recall": mistakes.recall,
             **mistakes.counts,
         }
+        metrics["by_threshold"] = counts.by_threshold(matches, found.scored)
     if progress:
         metrics["train"] = {"steps": progress.steps, "images": progress.images, "seconds": progress.seconds}
     texts = [
@@ -69,10 +72,16 @@ def announce(summary: Summary, folder: Path) -> None:
         log.info(f"Mask AP is within {interval[0]:.3f} to {interval[1]:.3f} on 95% of resamples of these images.")
     if mistakes:
         log.info(
-            f"Objects that score over {mistakes.threshold:.2f} have precision {figure(mistakes.precision)} and recall "
+            f"Objects that score over {mistakes.threshold} have precision {figure(mistakes.precision)} and recall "
             f"{figure(mistakes.recall)}. Their pixels have Dice {figure(metrics['pixels']['dice'])} and IoU "
             f"{figure(metrics['pixels']['iou'])}."
         )
+        if not thin:
+            error = metrics["count_error"]["mean_absolute"]
+            log.info(
+                f"TP / (TP + FP + FN) is {figure(metrics['matching']['0.5'])} at IoU 0.5, and an image's count is off "
+                f"by {figure(error, 1)} on average."
+            )
     log.info(f"Report: {folder / 'report.html'}")
 
 

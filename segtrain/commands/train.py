@@ -13,6 +13,7 @@ from segtrain.checkpoint import Checkpoint, DataRecord, checkpoint_file, is_chec
 from segtrain.commands import results
 from segtrain.config.options import AUTO, LENGTH_KEYS, Options
 from segtrain.config.run_config import RunConfig
+from segtrain.data.catalog import EXTRA
 from segtrain.data.dataset import DataSet, open_data
 from segtrain.data.samples import SampleStream
 from segtrain.data.scan import located
@@ -158,7 +159,7 @@ def _claim_folder(options: Options, stack: ExitStack) -> RunFolder:
             raise SegtrainError(f"A resumed run stays in {folder.path}. Leave run.dir out, or copy the folder first.")
     else:
         data = located(options.data)
-        folder = RunFolder(output_folder(wanted, "train", [data.root, data.val_root]))
+        folder = RunFolder(output_folder(wanted, "train", [data.root, data.val_root, *data.extra_roots]))
         if not wanted:
             stack.callback(folder.remove_if_unused)
     stack.enter_context(folder.locked())
@@ -204,7 +205,8 @@ def _spec(config: RunConfig, data: DataSet, start: weights.Start) -> ModelSpec:
 
 def _data_record(data: DataSet) -> DataRecord:
     train, val = data.splits["train"], data.splits["val"]
-    fullest = int(train.catalog.images["count"][train.indices].argmax())
+    own = train.catalog.images[train.indices]
+    fullest = int(np.where(own["split"] == EXTRA, -1, own["count"]).argmax())
     return DataRecord(
         fingerprint=data.all.catalog.fingerprint(),
         category_ids=val.category_ids,
@@ -238,14 +240,17 @@ def _publish(trainer: Trainer, best: Best, world: World) -> Run:
     found = best.evaluation
     if found is None:
         saved = world.from_leader(lambda: Checkpoint.load(folder.best))
-        found = trainer.evaluate(restored_model(saved.spec, saved.weights).to(trainer.engine.device))
+        found = trainer.validation.scores(
+            restored_model(saved.spec, saved.weights).to(trainer.engine.device), world, trainer.stop
+        )
     if found is None:
         raise KeyboardInterrupt  # A signal came during the last step. The run is saved, and resuming publishes it.
 
     def write() -> dict[str, Any]:
         which = f"best.pt, from step {best.step}, on the validation split"
-        about = results.described(trainer.evaluator.images, which, trainer.data_record)
-        summary = results.summarised(found, about, trainer.progress)
+        about = results.described(trainer.validation.evaluator.images, which, trainer.data_record)
+        loss = next((point["loss"] for point in trainer.progress.scores if point["step"] == best.step), None)
+        summary = results.summarised(found, about, trainer.progress, loss)
         for name, content in summary.files.items():
             write_text(folder.path / name, content)
         results.announce(summary, folder.path)

@@ -15,7 +15,7 @@ from segtrain.runtime.files import bundled, read_yaml
 AUTO: Final = "auto"
 DATA_PATHS = "data.root", "data.val_root", "data.annotations", "data.val_annotations", "data.classes"
 SIZE_KEYS = "data.scale", "data.image_size", "data.short_side"
-MOST_CHANNELS = 16
+MOST_CHANNELS, MOST_RUNS = 16, 100
 PIXEL_KEYS = "data.channels", "data.intensity"
 LENGTH_KEYS = "train.epochs", "train.max_steps", "train.max_minutes"
 
@@ -50,6 +50,10 @@ AnchorRatios = Annotated[list[Positive], Field(min_length=3, max_length=3), "a l
 RoiCount = Annotated[int, Field(ge=4), "a whole number from 4"]
 MaskPool = Annotated[int, Field(ge=4, le=56), "a whole number from 4 to 56"]
 Margin = Annotated[float, Field(ge=0, le=0.5), "a number from 0 to 0.5"]
+SharesByClass = Annotated[dict[str, Share], "one for each of some classes, such as {crack:0.3,dent:0.6}"]
+Paths = Annotated[list[Text], "a list of folders"]
+Formats = Annotated[list[Literal["geojson", "imagej"]], "a list of geojson and imagej, such as [geojson]"]
+Runs = Annotated[list[Text], Field(min_length=2, max_length=MOST_RUNS), "a list of 2 to 100 run folders"]
 ClassNames = Annotated[list[str | int], "a list of class names, such as [crack], or []"]
 Decay = Annotated[float, Field(ge=0, lt=1), "a number from 0 to just under 1"]
 TileSide = Annotated[int, Field(ge=128), "a number of pixels from 128"]
@@ -77,6 +81,7 @@ class RunOptions(Section):
 class DataOptions(Section):
     root: Text | None
     val_root: Text | None
+    extra_roots: Paths
     val_fraction: Fraction
     split_seed: Natural
     group: Text | None
@@ -170,13 +175,15 @@ class EvaluateOptions(Section):
 
 
 class PredictOptions(Section):
-    score_threshold: Share | Auto
+    score_threshold: Share | Auto | SharesByClass
     amp: Amp
     min_objectness: Share
     tile_size: TileSide | Auto | None
     flip: bool
+    suppress_duplicates: bool | Auto
     overlays: bool
     masks: bool
+    formats: Formats
 
 
 class ExportOptions(Section):
@@ -191,6 +198,7 @@ class Options(Section):
     checkpoint: Text | None
     predictions: Text | None
     input: Text | None
+    runs: Runs | None
     format: Literal["torchvision", "onnx"]
     run: RunOptions
     data: DataOptions

@@ -82,6 +82,7 @@ class ValidationConfig:
     tile_overlap: int
     flip: bool
     min_objectness: float
+    suppress_duplicates: bool | None  # None leaves it to the labels and the scores
     score_threshold: float | None  # to save with the model; None takes the best on the validation images
 
 

@@ -8,6 +8,7 @@ from segtrain.errors import SegtrainError
 _ALL = frozenset(TYPES)
 _ONLY_FOR_SPLITTING = {"data.val_fraction", "data.split_seed", "data.group"}
 _READING = frozenset(key for key in TYPES if key.startswith("data.")) - {*SIZE_KEYS, *_ONLY_FOR_SPLITTING}
+_FILES = frozenset({"predict.overlays", "predict.masks", "predict.formats"})
 _PLACES = frozenset({"data.root", "data.val_root", "data.annotations", "data.val_annotations"})
 _LIMITS = frozenset(
     {"model.max_detections", "model.test_proposals", "predict.score_threshold", "predict.min_objectness"}
@@ -20,9 +21,10 @@ _INFERENCE = _LIMITS | {
     "predict.amp",
     "predict.tile_size",
     "predict.flip",
+    "predict.suppress_duplicates",
 }
 _TRAIN = _ALL - {"checkpoint", "predictions", "input", "format", "export.int8", "data.split"}
-_TRAIN -= {"predict.overlays", "predict.masks"}
+_TRAIN -= {"runs", *_FILES}
 _SCORING_A_FILE = frozenset(
     "predictions run.dir data.annotations data.val_annotations model.max_detections evaluate.scorer "
     "predict.score_threshold".split()
@@ -32,8 +34,10 @@ SCOPES = {
     "train": _TRAIN,
     "check": _TRAIN - {"resume"},
     "evaluate": _INFERENCE | _READING | _SCORING_A_FILE,
-    "predict": _INFERENCE | {"input", "run.dir", "predict.overlays", "predict.masks"},
+    "predict": _INFERENCE | _FILES | {"input", "run.dir"},
     "export": _LIMITS | _PLACES | {"checkpoint", "format", "export.int8", "run.dir"},
+    "review": (_INFERENCE | _READING | {"input", "run.dir"}) - {"data.split", "predict.suppress_duplicates"},
+    "compare": _READING | {"runs", "run.dir", "device", "evaluate.scorer", "predict.amp", "predict.flip"},
     "download": frozenset({"model.name", "model.weights"}),
 }
 
@@ -50,3 +54,5 @@ def require_in_scope(command: str, options: Options, typed: Iterable[str]) -> No
         why = "A checkpoint resizes pictures as it was trained to. " if key in SIZE_KEYS else ""
         home = f"It is a setting of {' and '.join(takers)}. " if takers else ""
         raise SegtrainError(f"{command} does not use {key}. {why}{home}Leave it out.")
+    if isinstance(options.predict.score_threshold, dict) and command in ("train", "check", "export"):
+        raise SegtrainError(f"{command} keeps one predict.score_threshold. Give those by class to evaluate or predict.")

@@ -21,7 +21,7 @@ IMAGE = np.dtype(
 )
 OBJECT = np.dtype([("box", "i4", 4), ("label", "i4"), ("crowd", "?"), ("area", "i8"), ("end", "i8")])
 LIKENESS = np.dtype([("group", "i4"), ("look", "u4")])  # shared with its twins; a hash of its thumbnail
-NO_SPLIT = -1
+NO_SPLIT, EXTRA = -1, -2  # The second is from data.extra_roots, and only ever trains.
 WHOLE_DECODE_GAIN = 8  # Decoding a whole mask costs about this many times less for each pixel than looking some up.
 
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from segtrain.config.options import DataOptions
 from segtrain.data import accounting
-from segtrain.data.catalog import NO_SPLIT, Catalog, Findings
+from segtrain.data.catalog import EXTRA, NO_SPLIT, Catalog, Findings
+from segtrain.data.extra import scan_all
 from segtrain.data.records import SPLITS
-from segtrain.data.scan import located, scan
+from segtrain.data.scan import located
 from segtrain.data.splits import NO_HISTORY, Groups, History, recorded_indices, related, split_indices
 from segtrain.errors import SegtrainError
 from segtrain.pictures.preprocess import Preprocess
@@ -50,7 +51,7 @@ class Images:
     def category_ids(self) -> list[int | str]:
         """The user's own id of each class, or its label."""
         split = self.catalog.images["split"][self.indices[0]]
-        own = self.catalog.findings.category_ids.get("" if split == NO_SPLIT else SPLITS[split])
+        own = self.catalog.findings.category_ids.get("" if split in (NO_SPLIT, EXTRA) else SPLITS[split])
         return own or list(range(1, len(self.class_names) + 1))
 
     def name(self, i: int) -> str:
@@ -108,7 +109,7 @@ class DataSet:
 
     def as_recorded(self, run: History) -> "DataSet":
         """With the split that a run made of it."""
-        indices = recorded_indices(self.all.catalog, run)
+        indices = recorded_indices(self.all.catalog, self.groups, run)
         return replace(self, splits={name: self.all.narrowed(own) for name, own in indices.items()})
 
     def seen_by(self, preprocess: Preprocess) -> "DataSet":
@@ -119,6 +120,11 @@ class DataSet:
     @property
     def findings(self) -> Findings:
         return self.all.catalog.findings
+
+    @property
+    def folders(self) -> list[str | None]:
+        """That are read, and so never written to."""
+        return [self.options.root, self.options.val_root, *self.options.extra_roots]
 
     def named_files(self) -> list[str]:
         """The files that settings name, which may lie outside the roots."""
@@ -169,6 +175,13 @@ class DataSet:
         found = list(self.findings.notes)
         if unmatched := [self.all.name(i) for i in self.groups.unmatched]:
             found.append(f"data.group does not match {counted(len(unmatched), 'image')}: {some(unmatched)}")
+        extra = np.flatnonzero(self.all.catalog.images["split"] == EXTRA)
+        held_out = self.groups.numbers[np.append(self.splits["val"].indices, self.splits["test"].indices)]
+        if copies := [self.all.catalog.name(i) for i in extra[np.isin(self.groups.numbers[extra], held_out)].tolist()]:
+            found.append(
+                f"{len(copies)} extra images are copies of validation or test images, or in their group, and are not "
+                f"trained on: {some(copies)}"
+            )
         for name in ("val", "test"):
             found += self._leaks(name)
         for name in ("train", "val"):
@@ -196,6 +209,6 @@ class DataSet:
 
 def open_data(options: DataOptions, history: History = NO_HISTORY) -> DataSet:
     options = located(options)
-    data = DataSet.of(scan(options), options, history)
+    data = DataSet.of(scan_all(options), options, history)
     data.require_usable()
     return data

@@ -32,7 +32,17 @@ from segtrain.structures import Instances, Size
 
 HEADERS_READ = 8
 BYTES_PER_PIXEL = 20  # of memory, at the peak of reading a picture and its mask
-_NOT_PART_OF_A_SCAN = ("val_fraction", "split_seed", "group", "split", "skip_bad", "image_size", "short_side", "scale")
+_NOT_PART_OF_A_SCAN = (
+    "val_fraction",
+    "split_seed",
+    "group",
+    "split",
+    "skip_bad",
+    "image_size",
+    "short_side",
+    "scale",
+    "extra_roots",
+)
 
 
 def located(options: DataOptions) -> DataOptions:
@@ -43,7 +53,8 @@ def located(options: DataOptions) -> DataOptions:
     absolute = {
         key: os.path.realpath(os.path.expanduser(path)) for key, path in paths.items() if isinstance(path, str | Path)
     }
-    return options.model_copy(update=absolute)
+    extra_roots = [os.path.realpath(os.path.expanduser(path)) for path in options.extra_roots]
+    return options.model_copy(update=absolute | {"extra_roots": extra_roots})
 
 
 def scan(options: DataOptions) -> Catalog:
@@ -88,6 +99,8 @@ def _read(trees: list[Tree], options: DataOptions) -> tuple[Catalog, list[BadFil
     if mask_paths:
         found = evidence.survey(mask_paths, options.smoothed is True, workers)
         reading = values.decide(found, options, label_map, listing.class_masks, listing.several_masks)
+        known = label_map.classes if label_map else list(reading.names.values())
+        reading = replace(reading, only_class=known[0] if len(known) == 1 else None)
 
     results = _inspect_all(listing.records, reading, options, workers)
     faults = [result for result in results if isinstance(result, BadFile)]

@@ -13,7 +13,7 @@ import numpy as np
 
 from segtrain.config.options import DataOptions
 from segtrain.data import twins
-from segtrain.data.catalog import NO_SPLIT, Catalog
+from segtrain.data.catalog import EXTRA, NO_SPLIT, Catalog
 from segtrain.errors import SegtrainError
 
 MOST_EXCESS = 1 / 3  # of the pictures meant for training, the share that validation may take by chance
@@ -72,16 +72,25 @@ def split_indices(catalog: Catalog, options: DataOptions, groups: Groups, histor
     if not len(val):
         val = _split_off(catalog, train, options, groups, history)
         train = np.setdiff1d(train, val)
-    return {"train": train, "val": val, "test": catalog.given_split("test")}
+    return _with_extra(catalog, groups, train, val)
 
 
-def recorded_indices(catalog: Catalog, history: History) -> dict[str, np.ndarray]:
+def recorded_indices(catalog: Catalog, groups: Groups, history: History) -> dict[str, np.ndarray]:
     """The split that a run made of this very data, by whatever rule."""
     train, val = _pool(catalog), catalog.given_split("val")
     if not len(val):
         val = train[np.isin(catalog.images["digest"][train], history.val)]
         train = np.setdiff1d(train, val)
-    return {"train": train, "val": val, "test": catalog.given_split("test")}
+    return _with_extra(catalog, groups, train, val)
+
+
+def _with_extra(catalog: Catalog, groups: Groups, train: np.ndarray, val: np.ndarray) -> dict[str, np.ndarray]:
+    """Extra images train, unless they are related to one that is held out. Of copies, the last labels count."""
+    test, digests = catalog.given_split("test"), catalog.images["digest"]
+    extra = np.flatnonzero(catalog.images["split"] == EXTRA)
+    extra = extra[~np.isin(groups.numbers[extra], groups.numbers[np.append(val, test)])]
+    latest = np.array(sorted({digests[i]: i for i in extra.tolist()}.values()), int)
+    return {"train": np.append(train[~np.isin(digests[train], digests[latest])], latest), "val": val, "test": test}
 
 
 def _pool(catalog: Catalog) -> np.ndarray:

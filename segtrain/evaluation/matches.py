@@ -1,5 +1,6 @@
 """What follows from the scorer's own mask matches: the best threshold, and how sure the AP is."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from segtrain.evaluation.scoring import Scored
 
 UNMEASURED_THRESHOLD = 0.5
+VALUES_AT_ONCE = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,10 @@ class Matches:
 
     def average_precision(self, weights: np.ndarray) -> np.ndarray:
         """Mask AP [R] with each image counted `weights` [R, images] times."""
+        return self.class_precisions(weights).sum(1) / np.maximum((weights @ self.objects > 0).sum(1), 1)
+
+    def class_precisions(self, weights: np.ndarray) -> np.ndarray:
+        """Likewise each class's [R, classes], which is 0 where it has no object."""
         totals = weights @ self.objects  # [R, classes]
         per_class = np.zeros(totals.shape)
         for label in np.unique(self.label):
@@ -74,17 +80,23 @@ class Matches:
                 envelope = np.maximum.accumulate((hits / np.maximum(seen, 1))[:, ::-1], 1)[:, ::-1]
                 reached = np.searchsorted(np.linspace(0, 1, 101), hits / np.maximum(totals[:, [label]], 1), "right")
                 per_class[:, label] += (envelope * np.diff(reached, prepend=0)).sum(1) / 1010
-        return per_class.sum(1) / np.maximum((totals > 0).sum(1), 1)
+        return per_class
 
     def interval(self, resamples: int = 500) -> tuple[float, float] | None:
         """Where mask AP falls on 95% of sets of images drawn from these with replacement."""
         count = len(self.objects)
         if count < 2 or not self.objects.any():
             return None
-        random, at_once = np.random.default_rng(0), min(max(4_000_000 // (len(self.score) + count), 1), resamples)
-        draws = (random.multinomial(count, np.full(count, 1 / count), at_once) for _ in range(-(-resamples // at_once)))
+        draws = resampled(count, resamples, len(self.score))
         values = np.concatenate(
             [self.average_precision(weights[weights @ self.objects.sum(1) > 0]) for weights in draws]
         )
         low, high = np.percentile(values, [2.5, 97.5])
         return float(low), float(high)
+
+
+def resampled(images: int, resamples: int, detections: int) -> Iterator[np.ndarray]:
+    """How often each image is drawn [R, images], with replacement, in parts that suit that many detections."""
+    random, at_once = np.random.default_rng(0), min(max(VALUES_AT_ONCE // (detections + images), 1), resamples)
+    for _ in range(-(-resamples // at_once)):
+        yield random.multinomial(images, np.full(images, 1 / images), at_once)

@@ -8,6 +8,7 @@ from pycocotools import mask as coco_mask
 
 from segtrain.evaluation.matches import Matches
 from segtrain.evaluation.scoring import Scored
+from segtrain.structures import Threshold
 
 KINDS = "missed", "spurious", "duplicate", "wrong class", "poor outline"
 FITS, TOUCHES = 0.5, 0.1
@@ -15,7 +16,7 @@ FITS, TOUCHES = 0.5, 0.1
 
 @dataclass(frozen=True)
 class Mistakes:
-    threshold: float
+    threshold: Threshold
     counts: dict[str, int]  # by kind
     confusion: np.ndarray  # [classes + 1, classes + 1]: truth by prediction, background last
     true: np.ndarray  # [images], objects in each
@@ -36,10 +37,10 @@ class Mistakes:
         return np.where(total > 0, 2 * self.right / np.maximum(total, 1), 1.0)
 
 
-def sort_mistakes(scored: Scored, matches: Matches, threshold: float) -> Mistakes:
+def sort_mistakes(scored: Scored, matches: Matches, threshold: Threshold) -> Mistakes:
     """Hits are the scorer's. Each detection that it left over is explained by the true object that it overlaps most."""
     annotations, (images, background) = scored.truth["annotations"], matches.objects.shape
-    shown = (matches.score > threshold) & ~matches.ignored[0]
+    shown = (matches.score > threshold.of(scored.class_names)[matches.label]) & ~matches.ignored[0]
     hit = shown & (matches.truth[0] >= 0)
     confusion = np.diag(np.bincount(matches.label[hit], minlength=background + 1))
     counts = dict.fromkeys(KINDS, 0)

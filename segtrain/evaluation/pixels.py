@@ -55,12 +55,15 @@ class Region:
         return Region.joined((self.runs, other.runs))
 
 
-def pixel_scores(scored: Scored, threshold: float) -> dict[str, Any]:
-    """Of all object pixels together, and the Dice of each class, over all images. Crowds count for nothing."""
+def pixel_scores(scored: Scored, least: np.ndarray) -> dict[str, Any]:
+    """Of all object pixels together, and the Dice of each class, over all images. Crowds count for nothing.
+
+    `least` [classes] is the score that each class's detections must pass.
+    """
     categories = scored.truth["categories"]
     together, each = np.zeros(3, np.int64), np.zeros((len(categories), 3), np.int64)
     for truth, results in _by_image(scored):
-        found = [entry for entry in results if entry["score"] > threshold]
+        found = passing(results, least)
         together += _overlap(truth, found)
         for number in {entry["category_id"] for entry in truth + found}:
             each[number - 1] += _overlap(_of_class(truth, number), _of_class(found, number))
@@ -68,14 +71,27 @@ def pixel_scores(scored: Scored, threshold: float) -> dict[str, Any]:
     return Overlap(*together).scores() | {"per_class": by_class_name(categories, dice)}
 
 
-def dice_by_image(scored: Scored, threshold: float) -> np.ndarray:
+def dice_by_image(scored: Scored, least: np.ndarray) -> np.ndarray:
     """[images], of all object pixels together. An image with none on either side has 1."""
     dice = np.ones(len(scored.truth["images"]))
     for truth, results in _by_image(scored):
-        overlap = _overlap(truth, [entry for entry in results if entry["score"] > threshold])
+        overlap = _overlap(truth, passing(results, least))
         if (value := overlap.scores()["dice"]) is not None:
             dice[(truth + results)[0]["image_id"] - 1] = value
     return dice
+
+
+def overlaps_by_image(scored: Scored, category: int, least: np.ndarray) -> np.ndarray:
+    """[images, 3]: one class's `Overlap` in each."""
+    counts = np.zeros((len(scored.truth["images"]), 3), np.int64)
+    for truth, results in _by_image(scored):
+        found = _of_class(passing(results, least), category)
+        counts[(truth + results)[0]["image_id"] - 1] = _overlap(_of_class(truth, category), found)
+    return counts
+
+
+def passing(results: list[Entry], least: np.ndarray) -> list[Entry]:
+    return [entry for entry in results if entry["score"] > least[entry["category_id"] - 1]]
 
 
 def dice_by_threshold(scored: Scored, category: int, thresholds: np.ndarray) -> np.ndarray:

@@ -23,6 +23,10 @@ class Scored:
     results: list[Entry]
     mask_scorer: Any  # a COCOeval that has run, or None if the results have no masks
 
+    @property
+    def class_names(self) -> list[str]:
+        return [category["name"] for category in self.truth["categories"]]
+
 
 def limit_for(truth: dict[str, Any]) -> int:
     images = [str(entry["image_id"]) for entry in truth["annotations"] if not entry.get("iscrowd")]

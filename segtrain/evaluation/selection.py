@@ -32,13 +32,13 @@ def best_threshold(scored: Scored, pixel_classes: Collection[str]) -> float:
     return float(best[np.abs(best - UNMEASURED_THRESHOLD).argmin()])
 
 
-def model_score(metrics: dict[str, Any], pixel_classes: Collection[str]) -> float:
+def model_score(metrics: dict[str, Any], pixel_classes: Collection[str]) -> float | None:
     """Mask AP, but with the Dice of each of the `pixel_classes` in place of its AP."""
-    if not pixel_classes:
-        return metrics["segm"]["AP"] or 0.0
+    if not pixel_classes or metrics["segm"]["AP"] is None:
+        return metrics["segm"]["AP"]
     scores = [
         metrics["pixels"]["per_class"][name] if name in pixel_classes else ap
         for name, ap in metrics["segm"]["per_class"].items()
         if ap is not None
     ]
-    return float(np.mean(scores or 0.0))
+    return float(np.mean(scores))

@@ -55,6 +55,7 @@ class ModelSpec:
     cut_labels: tuple[int, ...] = ()  # of long classes, which training's crops cut into pieces
     mask_pool: int = STOCK_MASK_POOL  # bins along a side of a mask RoI; the mask's grid has twice as many cells
     mask_margin: float = 0.0  # a mask RoI is its box grown by this share on each side
+    suppress_duplicates: bool = False  # by their masks; each validation settles it
     # The fast engine alone has the rest.
     outline_head: bool = False
     pixel_labels: tuple[int, ...] = ()  # of classes whose objects are the connected parts of the head's class maps

@@ -17,12 +17,13 @@ from segtrain.model.network import Network, Output
 from segtrain.model.spec import LOWEST_SCORE, Limits
 from segtrain.prediction import joining
 from segtrain.prediction.assembly import Assembly, Part
+from segtrain.prediction.duplicates import without_duplicates
 from segtrain.prediction.mirroring import averaged_with_mirror
 from segtrain.prediction.tiling import Tile
 from segtrain.runtime.devices import cores_per_process
 from segtrain.runtime.stopping import StopRequest
 from segtrain.runtime.threads import LateStage, Stage, one_ahead, thread_pool
-from segtrain.structures import Instances, Size, round_up
+from segtrain.structures import Instances, Size, Threshold, round_up
 
 MOST_IN_A_BATCH = 64
 PIXELS_ON_CPU, MOST_PIXELS_ON_GPU = 2**18, 2**23  # of a batch
@@ -41,6 +42,8 @@ class Inference:
     limits: Limits
     tile_size: int | None = None
     flip: bool = False
+    suppress_duplicates: bool = False
+    threshold: Threshold | None = None  # if it is more than `limits.min_score`
 
 
 class Found(NamedTuple):
@@ -95,8 +98,7 @@ class Detector:
         """
 
         def finished(view: View, parts: list[Part], hit_limit: bool) -> Result:
-            objects = view.assembly.objects(parts)
-            found = Found(objects[objects.scores > self.inference.limits.min_score], hit_limit)
+            found = Found(self._kept(view.assembly.objects(parts), view.assembly.size), hit_limit)
             return finish(view.item, view.assembly.picture, found)
 
         # The feeder waits on the helpers, so they are ended first.
@@ -105,6 +107,16 @@ class Detector:
             late = LateStage(helpers)
             parts = late.map(_pasted, self._through_network(windows, late, stop or StopRequest()))
             yield from late.map(lambda whole: finished(*whole), _by_picture(parts))
+
+    def _kept(self, objects: Instances, size: Size) -> Instances:
+        """Duplicates go before the classes' own thresholds apply, as they do when the model is scored."""
+        inference = self.inference
+        objects = objects[objects.scores > inference.limits.min_score]
+        if inference.suppress_duplicates:
+            objects = without_duplicates(objects, size)
+        if inference.threshold:
+            objects = objects[objects.scores > inference.threshold.of(self.spec.class_names)[objects.labels - 1]]
+        return objects
 
     def _images(
         self, items: Iterable[Item], read: Callable[[Item], np.ndarray | None], helpers: ThreadPoolExecutor

@@ -8,8 +8,6 @@ from segtrain import rle
 from segtrain.rle import Entry
 from segtrain.structures import Instances, Size
 
-CSV_COLUMNS = "image", "object", "class", "score", "area", "centroid_x", "centroid_y", "x0", "y0", "x1", "y1"
-
 
 def coco_entries(
     found: Instances, size: Size, image_id: int | str, category_ids: Sequence[int | str | None]
@@ -32,28 +30,9 @@ def coco_entries(
     ]
 
 
-def csv_rows(found: Instances, image_name: str, class_names: list[str]) -> list[list[object]]:
-    rows = []
-    for number, (box, label, mask, score) in enumerate(zip(found.boxes, found.labels, found.masks, found.scores), 1):
-        centre = (box[:2] + box[2:]) / 2
-        if area := mask.area:
-            weights = (mask.pixels.sum(axis) for axis in (0, 1))
-            centre = [
-                corner + 0.5 + along @ np.arange(len(along)) / area for corner, along in zip((mask.x, mask.y), weights)
-            ]
-        place = [f"{value:.2f}" for value in (*centre, *box)]
-        rows.append([_as_text(image_name), number, _as_text(class_names[label - 1]), f"{score:.4f}", area, *place])
-    return rows
-
-
 def id_masks(found: Instances, size: Size) -> tuple[np.ndarray, np.ndarray]:
     """Object numbers and class labels, each uint16 [H, W]. Where objects overlap, the smaller is on top."""
     numbers = np.zeros(size, np.uint16)
     for i in sorted(range(len(found)), key=lambda i: -found.masks[i].area):
         numbers[found.masks[i].slices][found.masks[i].pixels.astype(bool)] = i + 1
     return numbers, np.append(0, found.labels).astype(np.uint16)[numbers]
-
-
-def _as_text(name: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) or name.startswith(("\t", "\r")) else name

@@ -1,18 +1,17 @@
 """The results of `predict`, kept on disk a picture at a time. The tables are made from it, and it outlives a kill."""
 
-import csv
-import io
 import json
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypedDict
 
-from segtrain.prediction.formats import CSV_COLUMNS
+from segtrain.prediction.measurements import Row, image_columns, object_columns
 from segtrain.rle import Entry
 from segtrain.runtime.files import json_lines, replacing
 from segtrain.runtime.outputs import Outputs, Stamp
+from segtrain.runtime.sheets import as_csv
 
-TABLES = "predictions.json", "images.json", "objects.csv"
+TABLES = "predictions.json", "images.json", "objects.csv", "images.csv"
 TABLE_TIME_SHARE = 0.03  # The tables are written again as often as this share of the time allows.
 
 
@@ -26,7 +25,9 @@ class Done(TypedDict):
     hit_limit: bool
     files: list[str]  # that were written for it
     entries: list[Entry]
-    rows: list[list[object]]
+    channels: int  # of the picture's file
+    rows: list[Row]  # of objects.csv
+    totals: Row  # of images.csv
 
 
 class Journal:
@@ -38,7 +39,7 @@ class Journal:
         """`pictures` gives the stem and stamp of each picture, in order. Earlier results count if those still hold."""
         self.outputs, self.job, self.categories, self.pictures = outputs, job, categories, pictures
         self.path = outputs.folder / ".segtrain-journal"
-        self.objects = 0
+        self.objects = self._channels = 0
         self.files: list[str] = []
         self.at_the_limit: list[str] = []
         self._names: set[str] = set()
@@ -82,10 +83,12 @@ class Journal:
     def write_tables(self) -> None:
         """Of the pictures done so far. Only one picture's results are in memory at a time."""
         ids, images = {name: number for number, name in enumerate(self.pictures, 1)}, []
-        with self.outputs.writing(TABLES[0]) as predictions, self.outputs.writing(TABLES[2]) as table:
+        columns, writing = object_columns(self._channels), self.outputs.writing
+        with writing(TABLES[0]) as predictions, writing(TABLES[2]) as table, writing(TABLES[3]) as totals:
+            totals.write(as_csv([image_columns([category["name"] for category in self.categories])]))
             separator = b""
             predictions.write(b"[")
-            table.write(_csv([CSV_COLUMNS]))
+            table.write(as_csv([columns]))
             for done in self._all():
                 name, (height, width) = done["name"], done["size"]
                 image_id = ids.setdefault(name, len(ids) + 1)
@@ -97,7 +100,8 @@ class Journal:
                         separator + json.dumps(entry | {"image_id": image_id, "file_name": name}).encode()
                     )
                     separator = b", "
-                table.write(_csv(done["rows"]))
+                table.write(as_csv(row + [""] * (len(columns) - len(row)) for row in done["rows"]))
+                totals.write(as_csv([done["totals"]]))
             predictions.write(b"]\n")
         self.outputs.write_json(TABLES[1], {"images": images, "categories": self.categories})
 
@@ -115,6 +119,7 @@ class Journal:
     def _count(self, done: Done) -> None:
         self._names.add(done["name"])
         self.objects += len(done["rows"])
+        self._channels = max(self._channels, done["channels"])
         self.files += done["files"]
         if done["hit_limit"]:
             self.at_the_limit.append(done["name"])
@@ -122,9 +127,3 @@ class Journal:
 
 def _line(value: Any) -> bytes:
     return json.dumps(value).encode() + b"\n"
-
-
-def _csv(rows: list[Any]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text).writerows(rows)
-    return text.getvalue().encode()

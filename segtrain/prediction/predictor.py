@@ -72,14 +72,14 @@ class Predictor:
         }
         settings = {key: value for key, value in named.items() if value is not None}
         checked = configure(settings | {f"predict.{key}": value for key, value in options.items()})
-        if for_files := sorted(checked.given & {"predict.masks", "predict.overlays"}):
+        if for_files := sorted(checked.given & {"predict.masks", "predict.overlays", "predict.formats"}):
             raise SegtrainError(f"Predictor does not use {for_files[0]}, since it writes no files. Leave it out.")
         saved = load_trained(checkpoint)
-        self.class_names, self.score_threshold = saved.spec.class_names, threshold_for(saved, checked)
-        self.preprocess = preprocess_for(saved, checked)
-        limits = limits_for(saved, checked, min_score=self.score_threshold)
+        threshold, self.class_names = threshold_for(saved, checked), saved.spec.class_names
+        self.score_threshold, self.preprocess = threshold.plain(self.class_names), preprocess_for(saved, checked)
         with torch.random.fork_rng([]):
-            self.detector = detector_for(saved, checked, choose_device(checked.device), limits)
+            limits = limits_for(saved, checked)
+            self.detector = detector_for(saved, checked, choose_device(checked.device), limits, threshold)
 
     @overload
     def __call__(self, image: Picture) -> Prediction: ...  # type: ignore[overload-overlap]

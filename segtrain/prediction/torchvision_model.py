@@ -14,7 +14,7 @@ from segtrain.config.options import AUTO, configure
 from segtrain.errors import SegtrainError
 from segtrain.model import outline
 from segtrain.model.build import network_for, restored_model
-from segtrain.model.spec import BY_AREA, ModelSpec
+from segtrain.model.spec import BY_AREA
 from segtrain.pictures import decoding
 from segtrain.prediction.detector import Detector, Found, Inference
 from segtrain.prediction.trained import inference_precision, limits_for
@@ -25,11 +25,13 @@ NO_LIMIT = 1_000_000  # in place of stock's 100 detections
 class TrainedMaskRCNN(MaskRCNN):
     """In eval mode it finds what `Predictor` finds. In training mode it is stock's."""
 
-    def __init__(self, model: MaskRCNN, spec: ModelSpec, engine: str, min_objectness: float) -> None:
+    def __init__(self, model: MaskRCNN, saved: Checkpoint) -> None:
         GeneralizedRCNN.__init__(self, model.backbone, model.rpn, model.roi_heads, model.transform)
-        self.spec, self.engine, self.min_objectness = spec, engine, min_objectness
+        self.spec, self.engine = saved.spec, saved.config["model.engine"]
+        self.class_names, self.score_threshold = saved.spec.class_names, saved.score_threshold
+        self.min_objectness = limits_for(saved, configure({})).min_objectness
         self.roi_heads.detections_per_img = NO_LIMIT
-        if spec.outline_head:  # It is no submodule, so that the state dict has stock's keys alone.
+        if saved.spec.outline_head:  # It is no submodule, so that the state dict has stock's keys alone.
             object.__setattr__(self, outline.NAME, model.get_submodule(outline.NAME))
 
     def forward(self, images: list[Tensor], targets: list[dict[str, Tensor]] | None = None) -> Any:
@@ -54,11 +56,12 @@ class TrainedMaskRCNN(MaskRCNN):
         limits = self.spec.limits(BY_AREA if heads.detections_per_img == NO_LIMIT else heads.detections_per_img)
         limits = replace(limits, min_score=heads.score_thresh, min_objectness=self.min_objectness)
         network = network_for(self.engine, self, self.spec, inference_precision(AUTO, device, self.engine))
-        return Detector(network, Inference(limits, self.spec.tile_size))
+        return Detector(
+            network, Inference(limits, self.spec.tile_size, suppress_duplicates=self.spec.suppress_duplicates)
+        )
 
 
 def load_model(checkpoint: str | os.PathLike) -> MaskRCNN:
     """A torchvision model, on the CPU and in eval mode, that gives `Predictor`'s objects in stock's form."""
     saved = Checkpoint.load(checkpoint)
-    model, limits = restored_model(saved.spec, saved.weights), limits_for(saved, configure({}))
-    return TrainedMaskRCNN(model, saved.spec, saved.config["model.engine"], limits.min_objectness).eval()
+    return TrainedMaskRCNN(restored_model(saved.spec, saved.weights), saved).eval()

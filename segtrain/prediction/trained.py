@@ -16,6 +16,7 @@ from segtrain.prediction.detector import Detector, Inference
 from segtrain.prediction.onnx_model import OnnxModel, OnnxNetwork
 from segtrain.runtime.console import log, some
 from segtrain.runtime.devices import precision
+from segtrain.structures import Threshold
 
 Trained = Checkpoint | OnnxModel
 LIMIT_KEYS = "model.max_detections", "model.test_proposals", "predict.min_objectness"
@@ -26,11 +27,21 @@ def load_trained(path: str | os.PathLike | None) -> Trained:
     return OnnxModel.load(file) if is_onnx(file) else Checkpoint.load(file)
 
 
-def detector_for(saved: Trained, options: Options, device: torch.device, limits: Limits) -> Detector:
+def detector_for(
+    saved: Trained, options: Options, device: torch.device, limits: Limits, threshold: Threshold | None = None
+) -> Detector:
     """The model, run as it was in validation but for what `options` ask."""
-    asked = options.predict
-    tile_size = saved.spec.tile_size if asked.tile_size == AUTO else asked.tile_size
-    return Detector(_network(saved, options, device), Inference(limits, tile_size, asked.flip))
+    asked, spec = options.predict, saved.spec
+    inference = Inference(
+        limits=replace(limits, min_score=threshold.lowest) if threshold else limits,
+        tile_size=spec.tile_size if asked.tile_size == AUTO else asked.tile_size,
+        flip=asked.flip,
+        suppress_duplicates=spec.suppress_duplicates
+        if asked.suppress_duplicates == AUTO
+        else asked.suppress_duplicates,
+        threshold=threshold,
+    )
+    return Detector(_network(saved, options, device), inference)
 
 
 def limits_for(saved: Trained, options: Options, detections: int = BY_AREA, min_score: float = LOWEST_SCORE) -> Limits:
@@ -53,9 +64,21 @@ def preprocess_for(saved: Trained, options: Options) -> Preprocess:
     return saved.spec.preprocess.overridden(channels, intensity)
 
 
-def threshold_for(saved: Trained, options: Options) -> float:
+def threshold_for(saved: Trained, options: Options) -> Threshold:
+    return asked_threshold(options, saved.spec.class_names, saved.score_threshold)
+
+
+def asked_threshold(options: Options, class_names: list[str], usual: float) -> Threshold:
+    """`usual` is for the classes that the user gives none for. Names match in any letter case."""
     asked = options.predict.score_threshold
-    return saved.score_threshold if asked == AUTO else asked
+    if not isinstance(asked, dict):
+        return Threshold(usual if asked == AUTO else asked)
+    names = {name.casefold(): name for name in class_names} | {name: name for name in class_names}
+    if unknown := [name for name in asked if name.casefold() not in names]:
+        raise SegtrainError(
+            f"predict.score_threshold names {some(unknown)}, but the classes are {some(class_names, 40)}. Correct it."
+        )
+    return Threshold(usual, {names.get(name) or names[name.casefold()]: value for name, value in asked.items()})
 
 
 def inference_precision(amp: bool | str, device: torch.device, engine: str) -> torch.dtype:

@@ -25,14 +25,15 @@ def dataset_page(data: DataSet, facts: dict[str, Any], augmented: list[tuple[str
             ),
             "Objects per image": charts.histogram(profile.counts, "objects", "images"),
         }
-    # From the emptiest image to the fullest.
-    spread = np.unique(np.linspace(0, len(images) - 1, min(GALLERY, len(images))).round().astype(int))
+    # From the emptiest image to the fullest. One without objects is enough.
+    by_count = np.argsort(profile.counts, kind="stable")[max(int((profile.counts == 0).sum()) - 1, 0) :]
+    spread = np.unique(np.linspace(0, len(by_count) - 1, min(GALLERY, len(by_count))).round().astype(int))
     gallery = [
         (
             f"{images.name(i)}: {profile.counts[i]} objects",
             drawing.overlay(images.picture(i), images.truth(i), images.class_names, PICTURE_SIDE),
         )
-        for i in np.argsort(profile.counts, kind="stable")[spread].tolist()
+        for i in by_count[spread].tolist()
     ]
     galleries = {"As labelled": gallery, "As the model will see them, resized and augmented": augmented}
     return render(

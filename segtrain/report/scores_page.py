@@ -17,7 +17,7 @@ from segtrain.pictures import drawing
 from segtrain.pictures.preprocess import resample
 from segtrain.report import charts
 from segtrain.report.page import render
-from segtrain.structures import Instances, scaled
+from segtrain.structures import Instances, Threshold, scaled
 
 PICTURES = 4  # of the worst images, and of the best
 MOST_CURVES, MOST_CONFUSED = 10, 25
@@ -67,6 +67,7 @@ def scores_page(
             title: charts.lines(curves, "recall", "precision", True),
             "Counts against truth": charts.against_truth(mistakes.true, mistakes.found),
         }
+        values["threshold_tables"] = _threshold_tables(metrics["by_threshold"], [names[k] for k in commonest])
         involved = mistakes.confusion.sum(0) + mistakes.confusion.sum(1)
         values["confused"] = sorted(
             k for k in np.argsort(-involved[:-1], kind="stable")[:MOST_CONFUSED].tolist() if involved[k]
@@ -92,14 +93,21 @@ def sample_overlays(found: Evaluation) -> list[Image.Image]:
     return [drawing.side_by_side(*truth_and_prediction(found.scored, found.images, i, found.threshold)) for i in chosen]
 
 
-def truth_and_prediction(scored: Scored, images: Images, i: int, threshold: float) -> tuple[Image.Image, Image.Image]:
+def truth_and_prediction(
+    scored: Scored, images: Images, i: int, threshold: Threshold
+) -> tuple[Image.Image, Image.Image]:
     """Two overlays of image `i`."""
     number, size = sorted(images.ids).index(images.ids[i]) + 1, images.size(i)
     names, small = [category["name"] for category in scored.truth["categories"]], scaled(size, PICTURE_SIDE / max(size))
-    picture = resample(images.picture(i), small)
+    picture, least = resample(images.picture(i), small), threshold.of(names)
 
     def drawn(entries: list[dict[str, Any]]) -> Image.Image:
-        own = [entry for entry in entries if entry["image_id"] == number and entry.get("score", 2) > threshold]
+        own = [entry for entry in entries if entry["image_id"] == number]
+        own = [entry for entry in own if entry.get("score", 2) > least[entry["category_id"] - 1]]
+        # Void is listed for each class, and in parts.
+        own = list(
+            {entry["segmentation"]["counts"] if entry.get("iscrowd") else entry["id"]: entry for entry in own}.values()
+        )
         masks = [rle.decode(entry["segmentation"]).resized(size, small) for entry in own]
         found = Instances.from_masks(
             masks, [entry["category_id"] for entry in own], [entry.get("iscrowd", 0) for entry in own]
@@ -111,7 +119,7 @@ def truth_and_prediction(scored: Scored, images: Images, i: int, threshold: floa
 
 def _galleries(scored: Scored, mistakes: Mistakes, images: Images, by_dice: bool) -> dict[str, list[dict[str, Any]]]:
     position = sorted(range(len(images)), key=images.ids.__getitem__)  # of each image, in the scorer's order
-    merit = dice_by_image(scored, mistakes.threshold) if by_dice else mistakes.image_f1
+    merit = dice_by_image(scored, mistakes.threshold.of(scored.class_names)) if by_dice else mistakes.image_f1
     worst_first = np.lexsort((mistakes.true, merit)).tolist()
     count = min(PICTURES, (len(images) + 1) // 2)
 
@@ -126,6 +134,28 @@ def _galleries(scored: Scored, mistakes: Mistakes, images: Images, by_dice: bool
     return {title: list(map(shown, numbers)) for title, numbers in chosen.items() if numbers}
 
 
+def _threshold_tables(by_threshold: dict[str, Any], commonest: list[str]) -> list[dict[str, Any]]:
+    """For all classes together and, if there are several, for each. The commonest have charts too."""
+    steps, per_class = by_threshold["thresholds"], by_threshold["per_class"]
+    tables = [{"name": "All classes" if len(per_class) > 1 else "All objects", "charted": True} | by_threshold["all"]]
+    if len(per_class) > 1:
+        tables += [{"name": name, "charted": name in commonest[:MOST_CURVES]} | own for name, own in per_class.items()]
+    for table in tables:
+        shares = {
+            "precision": table["precision"],
+            "recall": table["recall"],
+            "wrongly passed": [
+                count / table["pictures_with"] for count in table["wrongly_passed"] if table["pictures_with"]
+            ],
+            "wrongly flagged": [
+                count / table["pictures_without"] for count in table["wrongly_flagged"] if table["pictures_without"]
+            ],
+        }
+        curves = {name: (steps, np.array(values, float)) for name, values in shares.items() if values}
+        table["chart"] = table["charted"] and charts.lines(curves, "score threshold", "share", True)
+    return tables
+
+
 def _training_charts(progress: Progress) -> dict[str, str]:
     def curves(points: Sequence[Mapping[str, Any]], keys: list[str]) -> dict[str, charts.Curve]:
         return {
@@ -138,7 +168,14 @@ def _training_charts(progress: Progress) -> dict[str, str]:
         found["Training losses"] = charts.lines(
             curves(losses, [key for key in losses[0] if key != "step"]), "step", "loss"
         )
-    if len(progress.scores) > 1:
+    if losses and (measured := [point for point in progress.scores if point["loss"] is not None]):
+        totals = [sum(value for key, value in point.items() if key != "step") for point in losses]
+        both = {
+            "training": ([point["step"] for point in losses], totals),
+            "validation": curves(measured, ["loss"])["loss"],
+        }
+        found["Training and validation loss"] = charts.lines(both, "step", "total loss")
+    if len(progress.scores) > 1 and progress.scores[-1]["score"] is not None:
         keys = [
             key
             for key in ("mask_AP", "box_AP", "dice")

@@ -63,13 +63,17 @@ class Monitor:
         self._bar.set_description_str(status)
         log.info(f"{done:4.0%}  {status}", extra={"drawn_as_bar": True})
 
-    def show_validation(self, metrics: dict[str, Any], pictures: list[Image.Image]) -> None:
+    def show_validation(self, metrics: dict[str, Any], losses: dict[str, float], pictures: list[Image.Image]) -> None:
         for kind, scores in (("mask", metrics["segm"]), ("box", metrics["bbox"])):
             self._scalars({f"val/{kind}_{name}": value for name, value in scores.items() if name.startswith("AP")})
             self._scalars({f"val_{kind}_AP_per_class/{name}": value for name, value in scores["per_class"].items()})
         pixels = metrics["pixels"]
         self._scalars({"val/pixel_dice": pixels["dice"], "val/pixel_iou": pixels["iou"]})
         self._scalars({f"val_dice_per_class/{name}": value for name, value in pixels["per_class"].items()})
+        self._scalars({f"val_matching/iou_{iou}": value for iou, value in metrics["matching"].items()})
+        self._scalars({"val/count_error": metrics["count_error"]["mean_absolute"]})
+        self._scalars({"val/loss": sum(losses.values()) if losses else None})
+        self._scalars({f"val_loss/{name}": value for name, value in losses.items()})
         for number, picture in enumerate(pictures, 1):
             tag = f"truth_and_prediction/{number}"
             self._board.add_image(tag, np.asarray(picture), self.progress.steps, dataformats="HWC")

@@ -329,7 +329,8 @@ def _validation(options: Options, view: View, train: Profile) -> ValidationConfi
         tile_overlap=overlap,
         flip=asked.flip,
         min_objectness=asked.min_objectness,
-        score_threshold=None if asked.score_threshold == AUTO else asked.score_threshold,
+        suppress_duplicates=None if asked.suppress_duplicates == AUTO else asked.suppress_duplicates,
+        score_threshold=asked.score_threshold if isinstance(asked.score_threshold, int | float) else None,
     )
 
 

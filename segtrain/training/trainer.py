@@ -23,12 +23,11 @@ from segtrain.data.profile import Profile
 from segtrain.data.samples import SampleStream
 from segtrain.data.store import PictureStore
 from segtrain.errors import SegtrainError, Stopped
-from segtrain.evaluation.evaluator import DatasetEvaluator, Evaluation
+from segtrain.evaluation.evaluator import Evaluation
 from segtrain.evaluation.matches import UNMEASURED_THRESHOLD
 from segtrain.model import weights
-from segtrain.model.build import engine_for, network_for, new_model, restored_model
+from segtrain.model.build import engine_for, new_model, restored_model
 from segtrain.model.spec import ModelSpec
-from segtrain.prediction.detector import Detector, Inference
 from segtrain.report.scores_page import sample_overlays
 from segtrain.runtime.console import figure, log, some
 from segtrain.runtime.devices import autocast, cudnn_tuning
@@ -38,6 +37,7 @@ from segtrain.training import preflight
 from segtrain.training.monitor import Interval, Monitor
 from segtrain.training.optimiser import ModelEma, Optimiser
 from segtrain.training.run_folder import RunFolder
+from segtrain.training.validation import Validation
 
 MOST_BAD_IN_A_ROW = 20  # steps, before the run has diverged
 DOUBTFUL_BAD_IN_A_ROW = 3  # Weights that keep failing must not replace a good checkpoint. One bad batch is no reason.
@@ -49,7 +49,7 @@ PICTURE_CACHE_BYTES = 2**30  # for each rank, shared out among its workers
 class Best(NamedTuple):
     """What best.pt holds."""
 
-    score: float
+    score: float | None
     step: int
     evaluation: Evaluation | None = None  # unless an earlier process made it
 
@@ -82,16 +82,13 @@ class Trainer:
         self.folder, self.config, self.settings, self.spec = setup.folder, setup.config, setup.settings, setup.spec
         self.data_record, self.best, self.resume_command = setup.data_record, setup.best, setup.resume_command
         self.images, self.world, self.stop = setup.data.splits["train"], world, stop
-        self.evaluator = DatasetEvaluator(
-            setup.data.splits["val"], self.spec.class_names, self.config.validation.scorer
-        )
         self.store = picture_store(self.config, setup.data)
+        self.validation = Validation(self.config, self.spec, setup.data, self.store)
         self.dtype: torch.dtype = getattr(torch, self.config.machine.precision)
 
         model, averaged = _models(setup)
         self.engine = engine_for(self.config.model.engine, model, self.spec, device).train()
-        # An engine lays its weights out, and the average is updated fastest in the same layout.
-        averaged = engine_for(self.config.model.engine, averaged.requires_grad_(False), self.spec, device).model
+        self.ema_engine = engine_for(self.config.model.engine, averaged.requires_grad_(False), self.spec, device)
         self.ema = ModelEma(model, averaged, self.config.optimiser.average)
         self.optimiser = Optimiser(model, self.config.optimiser, self.dtype)
 
@@ -137,16 +134,6 @@ class Trainer:
             )
         assert self.best
         return self.best
-
-    def evaluate(self, model: MaskRCNN) -> Evaluation | None:
-        """On the validation images, shared out among the ranks. None if a signal cut it short."""
-        validation = self.config.validation
-        dtype = getattr(torch, self.config.machine.inference_precision)
-        limits = replace(self.spec.limits(), min_objectness=validation.min_objectness)
-        network = network_for(self.config.model.engine, model, self.spec, dtype)
-        detector = Detector(network, Inference(limits, validation.tile_size, validation.flip))
-        with cudnn_tuning(False):  # Shapes vary too much here.
-            return self.evaluator.evaluate(detector, validation.score_threshold, self.world, self.stop)
 
     @property
     def done(self) -> float:
@@ -287,7 +274,8 @@ class Trainer:
             for values in self.ema.averaged.buffers():
                 torch.distributed.broadcast(values, 0)
         try:
-            found = self.evaluate(self.ema.averaged)
+            found = self.validation.scores(self.ema_engine.model, self.world, self.stop)
+            losses = self.world.from_leader(lambda: self.validation.losses(self.ema_engine) if found else {})
         except SegtrainError as error:
             self._tick(training=False)
             self._save()
@@ -296,7 +284,8 @@ class Trainer:
             self._tick(training=False)
             self._stop_for_signal()
 
-        self.score_threshold, self.mask_ap = found.threshold, found.mask_ap
+        self.score_threshold, self.mask_ap = found.threshold.usual, found.mask_ap
+        self.spec = replace(self.spec, suppress_duplicates=found.duplicates_suppressed)
         progress.scores.append(
             {
                 "step": progress.steps,
@@ -305,13 +294,18 @@ class Trainer:
                 "box_AP": found.box_ap,
                 "dice": found.dice,
                 "score": found.model_score,
+                "loss": sum(losses.values()) if losses else None,
             }
         )
         line = f"Step {progress.steps}: mask AP {figure(found.mask_ap)}, box AP {figure(found.box_ap)}"
-        line += f", Dice {figure(found.dice)}"
-        is_best = self.best is None or found.model_score >= self.best.score
-        log.info(f"{line}, the best so far" if is_best else line)
-        self.world.on_leader(lambda: self.monitor.show_validation(found.scored.metrics, sample_overlays(found)))
+        line += f", Dice {figure(found.dice)}, loss {figure(progress.scores[-1]['loss'])}"
+        is_best = self.best is None or (found.model_score or 0) >= (self.best.score or 0)
+        if found.model_score is None:
+            line += ". AP is undefined, since no validation image has an object, so best.pt is simply the latest"
+        elif is_best:
+            line += ", the best so far"
+        log.info(line)
+        self.world.on_leader(lambda: self.monitor.show_validation(found.scored.metrics, losses, sample_overlays(found)))
         if is_best:
             if not self._saved_step:  # so that a kill never leaves best.pt alone to go on from
                 self._tick(training=False)
@@ -380,7 +374,7 @@ class Trainer:
 
 
 def picture_store(config: RunConfig, data: DataSet) -> PictureStore | None:
-    return PictureStore.in_cache(config.machine.cache_gb, [data.options.root, data.options.val_root])
+    return PictureStore.in_cache(config.machine.cache_gb, data.folders)
 
 
 def share_done(progress: Progress, config: RunConfig) -> float:
@@ -396,7 +390,7 @@ def share_done(progress: Progress, config: RunConfig) -> float:
 
 
 def out_of_patience(progress: Progress, patience: int | None) -> bool:
-    scores = [point["score"] for point in progress.scores]
+    scores = [point["score"] for point in progress.scores if point["score"] is not None]
     if not patience or not scores:
         return False
     since_the_best = len(scores) - 1 - scores.index(max(scores))

@@ -7,7 +7,7 @@ from segtrain.evaluation.evaluator import Evaluation
 from segtrain.evaluation.pixels import dice_by_threshold
 from segtrain.model.parity import random_sample
 from segtrain.prediction.formats import coco_entries
-from segtrain.structures import Instances, Mask
+from segtrain.structures import Instances, Mask, Threshold
 
 SIZE, NAMES = (40, 50), ["crack", "spot"]
 
@@ -20,7 +20,14 @@ def evaluated(pairs, threshold=None, pixel_classes=()):
         "annotations": [entry for i, (true, _) in enumerate(pairs) for entry in coco_entries(true, SIZE, i, [1, 2])],
     }
     results = [entry for i, (_, found) in enumerate(pairs) for entry in coco_entries(found, SIZE, i, [1, 2])]
-    return Evaluation.of(truth, results, 100, "pycocotools", threshold, pixel_classes=pixel_classes)
+    return Evaluation.of(
+        truth,
+        results,
+        100,
+        "pycocotools",
+        None if threshold is None else Threshold(threshold),
+        pixel_classes=pixel_classes,
+    )
 
 
 def by_arrays(pairs, threshold, labels):
@@ -72,6 +79,6 @@ def test_a_crack_found_in_three_pieces_is_judged_by_its_pixels():
     pieces = [(1, 17 * i, 5, 16, 2, score) for i, score in enumerate((0.9, 0.8, 0.7))]
     found = boxes(*pieces, (1, 0, 35, 30, 2, 0.6), (2, 10, 20, 8, 8, 0.95), (2, 30, 20, 8, 8, 0.4))
     by_ap, by_dice = evaluated([(true, found)]), evaluated([(true, found)], pixel_classes=["crack"])
-    assert by_ap.threshold > 0.9 and by_ap.model_score == pytest.approx(0.5)
-    assert 0.6 <= by_dice.threshold < 0.7
+    assert by_ap.threshold.usual > 0.9 and by_ap.model_score == pytest.approx(0.5)
+    assert 0.6 <= by_dice.threshold.usual < 0.7
     assert by_dice.model_score == pytest.approx((2 * 48 / (48 + 50) + 1) / 2)

@@ -13,7 +13,7 @@ from segtrain.evaluation.matches import Matches
 from segtrain.evaluation.mistakes import sort_mistakes
 from segtrain.evaluation.scoring import limit_for, score
 from segtrain.prediction.formats import coco_entries
-from segtrain.structures import Instances, Mask
+from segtrain.structures import Instances, Mask, Threshold
 
 SCORERS = ["hotcoco", "pycocotools"]
 SIZE = 200, 400
@@ -102,7 +102,7 @@ def test_mistakes_and_the_best_threshold():
         (90, 0, 20, 1, 0.1),
     ]
     scored = score(truth, entries(0, [(*row, False) for row in found]), 100)
-    mistakes = sort_mistakes(scored, Matches.of(scored), 0.3)
+    mistakes = sort_mistakes(scored, Matches.of(scored), Threshold(0.3))
     assert set(mistakes.counts.values()) == {1}
     assert mistakes.confusion.tolist() == [[1, 1, 2], [0, 0, 0], [2, 1, 0]]
     assert Matches.of(scored).best_threshold() == pytest.approx(0.85)

@@ -33,7 +33,8 @@ class ObjectMask(Labels):
         return [self.path, *self.value_files()]
 
     def meanings(self, reading: Reading) -> set[str]:
-        return {"each value in SegmentationObject is one object"}
+        source = ", and SegmentationClass gives its class" if self.class_path else ""
+        return {f"each value in SegmentationObject is one object{source}"}
 
     def value_files(self) -> list[str]:
         return [self.class_path] if self.class_path else []
@@ -54,11 +55,14 @@ class ObjectMask(Labels):
             if self.class_path:
                 values, counts = np.unique(classes[mask.slices][mask.pixels.view(bool)], return_counts=True)
                 counts[values == reading.background] = 0
-                if not counts.any():
+                if counts.any():
+                    name = reading.names[int(values[counts.argmax()])]
+                elif reading.only_class:
+                    name = reading.only_class
+                else:
                     raise BadFile(
                         self.class_path, f"gives no class to object {number} of {self.path}. Paint it in both."
                     )
-                name = reading.names[int(values[counts.argmax()])]
             objects.append(Labelled(name, mask))
         if void.any():
             objects.append(Labelled(None, Mask.tight(void), True))

@@ -20,6 +20,7 @@ class Reading:
     background: int = 0
     void: int | None = None
     names: dict[int, str] = field(default_factory=dict)  # of class codes
+    only_class: str | None = None  # of the whole data set, if it has but one
     by_colour: bool = False  # palette masks are read by colour, not by index
     cut: float | None = None  # for binary masks with soft edges: objects lie further than this from the background
     noisy: bool = False  # so that specks are not objects

@@ -11,6 +11,7 @@ from segtrain.model.spec import ModelSpec
 from segtrain.pictures import decoding
 from segtrain.pictures.preprocess import RGB, Preprocess
 from segtrain.prediction.assembly import Assembly
+from segtrain.prediction.duplicates import without_duplicates
 from segtrain.prediction.export import loader
 from segtrain.prediction.export.for_onnx import INPUT
 from segtrain.structures import Instances, Mask
@@ -23,7 +24,8 @@ def found_by_onnxruntime(session: Any, spec: ModelSpec, path: str) -> Instances:
     found = Detections(boxes, labels, scores, grids[:, 0], grids[:, 1:])
     output = Output(found, bases.transpose(1, 2, 0), class_maps.transpose(1, 2, 0))
     assembly = Assembly(image.transpose(1, 2, 0), replace(spec, preprocess=Preprocess(), cut_labels=()), None)
-    return assembly.objects([assembly.pasted(assembly.tiles[0], output)])
+    objects = assembly.objects([assembly.pasted(assembly.tiles[0], output)])
+    return without_duplicates(objects, assembly.size) if spec.suppress_duplicates else objects
 
 
 def found_by_loader(model: loader.Model, spec: ModelSpec, path: str) -> Instances:

@@ -87,7 +87,8 @@ class Model(nn.Module):
             bases, class_maps = maps[:BASES], maps[BASES:]
         objects = [*self.detected(batch, features, bases), *self.from_pixels(class_maps)]
         objects = [one for one in objects if one.score > self.maskrcnn.roi_heads.score_thresh]
-        return sorted(objects, key=lambda one: -one.score)
+        objects.sort(key=lambda one: -one.score)
+        return list(without_duplicates(objects, image)) if self.saved["suppress_duplicates"] else objects
 
     def prepared(self, image: Tensor) -> ImageList:
         """Stretched to 8 bits, resized, normalised and padded."""
@@ -240,6 +241,17 @@ def spread(start: float, end: float, limit: int, grid: Tensor) -> tuple[int, Ten
     first, last = max(math.floor(start - cell), 0), min(math.ceil(end + cell), limit)
     position = (torch.arange(first, last, device=grid.device) + 0.5 - start) / cell - 0.5
     return first, (1 - (position[:, None] - torch.arange(len(grid), device=grid.device)).abs()).clamp(min=0)
+
+
+def without_duplicates(objects: list[Object], image: Tensor) -> Iterator[Object]:
+    """Those of which better objects cover at most half."""
+    taken = torch.zeros_like(image[0], dtype=torch.bool)
+    for one in objects:
+        inside = one.mask > 0.5
+        place = taken[one.top : one.top + inside.shape[0], one.left : one.left + inside.shape[1]]
+        if (place & inside).sum() <= inside.sum() / 2:
+            place |= inside
+            yield one
 
 
 def expected_iou(probabilities: Tensor) -> float:
