@@ -1,7 +1,5 @@
 """The rows of objects.csv and images.csv."""
 
-from typing import Any
-
 import numpy as np
 from skimage import measure
 
@@ -36,9 +34,9 @@ def object_rows(
         centre, shape, means = (box[:2] + box[2:]) / 2, [0.0] * len(_SHAPE), []
         physical: list[object] = [""] * (1 + len(_SHAPE))
         if mask.area:
-            region = measure.regionprops(mask.pixels)[0]
-            centre, shape = np.add(region.centroid[::-1], (mask.x + 0.5, mask.y + 0.5)), _shape(region)
-            means = raw[mask.slices][mask.pixels.view(bool)].mean(0, dtype=float).tolist()
+            centre = _centroid(mask)[::-1] + (mask.x + 0.5, mask.y + 0.5)
+            shape = [mask.area, measure.perimeter_crofton(mask.pixels), *_axes(mask)]  # Crofton's favours no direction.
+            means = [plane[mask.pixels.view(bool)].mean(dtype=float) for plane in np.moveaxis(raw[mask.slices], 2, 0)]
         if mask.area and pixel:
             physical = [as_text(pixel.unit), *_physical(mask, shape, pixel)]
         rows.append(
@@ -71,17 +69,23 @@ def image_row(found: Instances, image_name: str, classes: int, size: Size, pixel
     return row
 
 
-def _shape(region: Any) -> list[float]:
-    """Crofton's perimeter favours no direction. Length and width are the axes of the ellipse of equal moments."""
-    return [region.area, region.perimeter_crofton, region.axis_major_length, region.axis_minor_length]
+def _centroid(mask: Mask) -> np.ndarray:
+    """(row, column) within the mask's box."""
+    height, width = mask.pixels.shape
+    return np.array([mask.pixels.sum(1) @ np.arange(height), mask.pixels.sum(0) @ np.arange(width)]) / mask.area
+
+
+def _axes(mask: Mask, spacing: tuple[float, float] = (1, 1)) -> list[float]:
+    """The length and width of the ellipse of equal moments. `regionprops` gives the same, in twice the time."""
+    moments = measure.moments_central(mask.pixels, _centroid(mask) * spacing, order=2, spacing=spacing)
+    return [4 * variance**0.5 for variance in measure.inertia_tensor_eigvals(mask.pixels, moments)]
 
 
 def _physical(mask: Mask, shape: list[float], pixel: PixelSize) -> list[str]:
     """The library has no perimeter for pixels that are not square."""
     if np.isclose(pixel.height, pixel.width, rtol=1e-3, atol=0):
         return [f"{value * pixel.width**power:.6g}" for value, power in zip(shape, (2, 1, 1, 1))]
-    region = measure.regionprops(mask.pixels, spacing=pixel[:2])[0]
-    return [f"{region.area:.6g}", "", f"{region.axis_major_length:.6g}", f"{region.axis_minor_length:.6g}"]
+    return [f"{mask.area * pixel.height * pixel.width:.6g}", "", *(f"{axis:.6g}" for axis in _axes(mask, pixel[:2]))]
 
 
 def _touches_border(mask: Mask, size: Size) -> bool:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tifffile
+from skimage.measure import regionprops
 
 from segtrain.pictures import drawing
 from segtrain.pictures.pixel_size import PixelSize, pixel_size
@@ -29,6 +30,28 @@ def test_shapes_and_raw_intensities():
         [60, 20, 60000, 129.5], rel=0.02
     )
     assert (disc["touches_border"], oval["touches_border"], disc["unit"]) == (0, 1, "um")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_shape_measures_as_in_regionprops(seed):
+    random = np.random.default_rng(seed)
+    pixels = (random.random(RAW.shape[:2]) < 0.5) & (abs(ROWS - random.random() * COLUMNS - 20) < 9)
+    found = Instances.from_masks([Mask.tight(pixels)], [1])
+    (listed,) = measurements.object_rows(found, "a", ["a"], RAW, PixelSize(3, 2, "nm"))
+    row = dict(zip(measurements.object_columns(2), listed, strict=True))
+    plain, spaced = (regionprops(pixels.astype(int), RAW, spacing=spacing)[0] for spacing in ((1, 1), (3, 2)))
+    wanted = {
+        "centroid_y": plain.centroid[0] + 0.5,
+        "centroid_x": plain.centroid[1] + 0.5,
+        "perimeter": plain.perimeter_crofton,
+        "length": plain.axis_major_length,
+        "width": plain.axis_minor_length,
+        "mean_1": plain.intensity_mean[1],
+        "area_in_units": spaced.area,
+        "length_in_units": spaced.axis_major_length,
+        "width_in_units": spaced.axis_minor_length,
+    }
+    assert {key: float(row[key]) for key in wanted} == pytest.approx(wanted, abs=0.006)
 
 
 def test_pixels_that_are_not_square_or_have_no_size():
