@@ -1,6 +1,6 @@
 """How many planted errors `segtrain review` finds, and whether its doubt about a picture follows its mistakes.
 
-python benchmarks/review.py DATA_DIR FOLDER [--minutes 5]
+python benchmarks/review.py DATA_DIR FOLDER [--minutes 5] [--seed 0]
 
 It copies the data set into FOLDER as COCO JSON with 20 errors of each kind, trains on that, and reviews it. Run it
 again with the same FOLDER to review without training.
@@ -55,8 +55,8 @@ def plant(kind: str, truth: Instances, size: Size, classes: int, random: np.rand
     return Instances.from_masks(masks, labels), mask
 
 
-def write_with_errors(splits: dict[str, Images], root: Path) -> Planted:
-    random, names = np.random.default_rng(0), splits["train"].class_names
+def write_with_errors(splits: dict[str, Images], root: Path, seed: int) -> Planted:
+    random, names = np.random.default_rng(seed), splits["train"].class_names
     places = [(split, i) for split, images in splits.items() for i in range(len(images))]
     truths = {(split, i): splits[split].truth(i) for split, i in places}
     chances = np.array([len(truths[place]) for place in places], float)
@@ -126,11 +126,12 @@ if __name__ == "__main__":
     parser.add_argument("data")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--minutes", default="5")
+    parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     place = arguments.folder
     if not (place / "run/metrics.json").exists():
         parts = {split: segtrain.load_dataset(arguments.data, split).images for split in ("train", "val")}
-        errors = write_with_errors(parts, place / "data")
+        errors = write_with_errors(parts, place / "data", arguments.seed)
         (place / "planted.json").write_text(json.dumps(errors))
         run(
             "train",

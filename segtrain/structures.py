@@ -146,6 +146,10 @@ class Instances:
             scores=self.scores[index],
         )
 
+    def passes(self, least: np.ndarray) -> np.ndarray:
+        """Which objects [N] score over their class's threshold, of `least` [classes]."""
+        return self.scores > least[self.labels - 1]
+
     def with_masks(self, masks: Iterable[Mask]) -> "Instances":
         """The same truth after each mask has been changed."""
         return Instances.from_masks(list(masks), self.labels, self.crowd)

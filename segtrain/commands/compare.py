@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from segtrain.checkpoint import Checkpoint, checkpoint_file
-from segtrain.commands.model_data import ModelData, is_named
+from segtrain.commands.model_data import ModelData, is_named, scoring_limit
 from segtrain.config.options import Options, configure
 from segtrain.data.dataset import Images
 from segtrain.errors import SegtrainError
 from segtrain.evaluation.comparison import compared
 from segtrain.evaluation.evaluator import DatasetEvaluator, Evaluation
-from segtrain.evaluation.scoring import limit_for
 from segtrain.prediction.trained import Trained, detector_for, limits_for, load_trained, preprocess_for, threshold_for
 from segtrain.report.page import render
 from segtrain.runtime import devices
@@ -50,9 +49,6 @@ def compare(options: Options) -> dict[str, Any]:
         "runs": [{"name": name} | result for name, result in zip(_short_names(options.runs), results)],
         "settings": _differing([record.config for record in records]),
     }
-    for key in ("difference", "interval", "verdict"):  # The first run is what the others are held against.
-        for scores in (comparison["runs"][0], *comparison["runs"][0]["per_class"].values()):
-            scores[key] = None
     outputs.remove_earlier()
     outputs.write_json(COMPARISON, comparison, indent=2)
     outputs.write_text(REPORT, render("comparison.html", **comparison))
@@ -71,7 +67,7 @@ def compare_sweep(first: Options, runs: Sequence[Path]) -> None:
 
 
 def _without_weights(saved: Trained) -> Trained:
-    """So that many runs fit into memory."""
+    """So that many runs fit into memory. Each is loaded again when its turn comes."""
     return (
         replace(saved, model={}, outline={}, training=None)
         if isinstance(saved, Checkpoint)
@@ -101,7 +97,7 @@ def _evaluated(saved: Trained, images: Images, options: Options) -> Evaluation:
     device = devices.choose_device(options.device)
     images = replace(images, preprocess=preprocess_for(saved, options))
     evaluator = DatasetEvaluator(images, saved.spec.class_names, options.evaluate.scorer, every_class=False)
-    limits = limits_for(saved, options, max(saved.spec.max_detections, limit_for(evaluator.truth)))
+    limits = limits_for(saved, options, scoring_limit(saved, evaluator))
     with devices.using(device):
         found = evaluator.evaluate(detector_for(saved, options, device, limits), threshold_for(saved, options))
     assert found

@@ -4,7 +4,7 @@ from typing import Any
 
 from segtrain.checkpoint import Checkpoint, checkpoint_file
 from segtrain.commands import results
-from segtrain.commands.model_data import ModelData
+from segtrain.commands.model_data import ModelData, scoring_limit
 from segtrain.config.options import AUTO, Options
 from segtrain.errors import SegtrainError
 from segtrain.evaluation import coco_files
@@ -65,7 +65,7 @@ def _score_model(options: Options) -> tuple[Outputs, results.Summary]:
     outputs = Outputs(folder, "evaluate", RESULTS, [checkpoint_file(options.checkpoint), *data.named_files()])
 
     evaluator = DatasetEvaluator(images, saved.spec.class_names, options.evaluate.scorer, not data.options.only_classes)
-    limits = limits_for(saved, options, source.detection_limit(evaluator))
+    limits = limits_for(saved, options, scoring_limit(saved, evaluator))
     with devices.using(device):
         found = evaluator.evaluate(detector_for(saved, options, device, limits), threshold_for(saved, options))
     assert found

@@ -13,7 +13,7 @@ import torch
 
 from segtrain.checkpoint import Checkpoint, checkpoint_file
 from segtrain.commands import results
-from segtrain.commands.model_data import ModelData, is_named
+from segtrain.commands.model_data import ModelData, is_named, scoring_limit
 from segtrain.config.options import AUTO, Options
 from segtrain.data.dataset import Images
 from segtrain.errors import SegtrainError
@@ -155,7 +155,7 @@ def _trial(source: ModelData, options: Options, untiled: bool) -> Trial | None:
     which = which if len(chosen) == len(images) else f"a part of {which}"
     about = results.described(evaluator.images, which, source.saved.data)
     return Trial(
-        evaluator, about, options, limits_for(source.saved, options, source.detection_limit(evaluator)).detections
+        evaluator, about, options, limits_for(source.saved, options, scoring_limit(source.saved, evaluator)).detections
     )
 
 

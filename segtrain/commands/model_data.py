@@ -10,11 +10,13 @@ from segtrain.config.options import Options
 from segtrain.data.catalog import EXTRA
 from segtrain.data.dataset import DataSet, Images, open_data
 from segtrain.data.scan import located
+from segtrain.data.splits import with_latest_labels
 from segtrain.errors import BadFile, SegtrainError
 from segtrain.evaluation.evaluator import DatasetEvaluator
 from segtrain.evaluation.scoring import limit_for
 from segtrain.pictures import decoding
 from segtrain.prediction.trained import Trained, preprocess_for
+from segtrain.runtime.console import log, some
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,9 @@ class ModelData:
         is_own = not is_named(options) or _holds_the_runs_data(root, saved)
         if is_own:  # Read it as the run did.
             recorded = relocated(saved.config, root)
+            if gone := [one for one in recorded["data.extra_roots"] if not Path(one).is_dir()]:
+                log.warning(f"The run also trained on folders that are gone, and are left out: {some(gone)}")
+                recorded["data.extra_roots"] = [one for one in recorded["data.extra_roots"] if one not in gone]
             options = options.updated(
                 {key: recorded[key] for key in recorded.keys() - options.given if key.startswith("data.")}
             )
@@ -53,6 +58,7 @@ class ModelData:
         if not len(everything.catalog.given_split("val")) or (split == "train" and is_own):
             is_copy = everything.catalog.images["split"] == EXTRA if split == "val" else False
             found = np.flatnonzero(np.isin(everything.digests, recorded) & np.logical_not(is_copy))
+            found = with_latest_labels(everything.catalog, found)
             is_whole = np.isin(recorded, everything.digests).all()
             if len(found) and (is_own or (is_whole and np.isin(everything.digests, saved.data.train).any())):
                 part = "" if is_whole else f"what is left of the {len(recorded)} images of "
@@ -62,11 +68,12 @@ class ModelData:
             return everything.narrowed(given), f"the {name} split that {whose}"
         return everything, f"the whole folder, which has no {name} split"
 
-    def detection_limit(self, evaluator: DatasetEvaluator) -> int:
-        """On the run's own split, the run's limit gives the run's figures."""
-        own = self.saved.spec.max_detections
-        is_the_runs_split = np.isin(evaluator.images.digests, self.saved.data.val).all()
-        return own if is_the_runs_split else max(own, limit_for(evaluator.truth))
+
+def scoring_limit(saved: Trained, evaluator: DatasetEvaluator) -> int:
+    """On detections. On the run's own split, the run's limit gives the run's figures."""
+    own = saved.spec.max_detections
+    is_the_runs_split = np.isin(evaluator.images.digests, saved.data.val).all()
+    return own if is_the_runs_split else max(own, limit_for(evaluator.truth))
 
 
 def is_named(options: Options) -> bool:

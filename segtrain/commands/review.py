@@ -52,16 +52,16 @@ class Reviewer:
         return replace(truth, labels=labels, crowd=truth.crowd | (labels == 0))
 
     def confident(self, found: Instances) -> Instances:
-        return found[found.scores > self.least[found.labels - 1]]
+        return found[found.passes(self.least)]
 
-    def reviews(self) -> tuple[list[Review], list[Look]]:
-        def finish(i: int, picture: np.ndarray, found: Found) -> tuple[Review, Look]:
-            look = Look.of(self.images.name(i), picture, self.confident(found.instances))
+    def reviews(self, with_looks: bool) -> tuple[list[Review], list[Look]]:
+        def finish(i: int, picture: np.ndarray, found: Found) -> tuple[Review, Look | None]:
+            look = Look.of(self.images.name(i), picture, self.confident(found.instances)) if with_looks else None
             return reviewed(i, self.truth(i), found.instances), look
 
         results = self.detector.each(range(len(self.images)), self.images.picture, finish)
         both = list(progress(results, "Reviewing", len(self.images)))
-        return [review for review, _ in both], [look for _, look in both]
+        return [review for review, _ in both], [look for _, look in both if look]
 
     def cards(self, chosen: Sequence[Suspect]) -> list[dict[str, Any]]:
         """Their images go through the model again, so that no image's masks had to be kept."""
@@ -72,7 +72,7 @@ class Reviewer:
             crops, truth, objects = {}, self.truth(i), found.instances
             for one in (suspect for suspect in chosen if suspect.image == i):
                 is_itself = np.array([mask.box == one.box for mask in objects.masks], bool)
-                shown = objects[is_itself | (objects.scores > self.least[objects.labels - 1])]
+                shown = objects[is_itself | objects.passes(self.least)]
                 crops[one] = review_page.close_ups(one, picture, (truth, shown), self.class_names)
             return crops
 
@@ -122,10 +122,10 @@ def review(options: Options) -> Path:
     names = as_the_model_names_them(images.class_names, spec.class_names)
     labels = np.array([0, *(spec.class_names.index(name) + 1 if name in spec.class_names else 0 for name in names)])
     with devices.using(device):
-        detector = detector_for(saved, options, device, limits_for(saved, options))
-        detector.inference = replace(detector.inference, suppress_duplicates=False)  # A rival class is evidence.
+        unsuppressed = options.updated({"predict.suppress_duplicates": False})  # A rival class is evidence.
+        detector = detector_for(saved, unsuppressed, device, limits_for(saved, options))
         reviewer = Reviewer(detector, threshold_for(saved, options).of(spec.class_names), images, labels)
-        reviews, looks = reviewer.reviews()
+        reviews, looks = reviewer.reviews(with_looks=bool(sources))
         found = suspects(reviews)
         cards = reviewer.cards(review_page.shown(found))
         ranked = label_next.ranked(reviewer.candidates(sources, images.preprocess), looks) if sources else []

@@ -13,8 +13,9 @@ from segtrain.checkpoint import Checkpoint, DataRecord, checkpoint_file, is_chec
 from segtrain.commands import results
 from segtrain.config.options import AUTO, LENGTH_KEYS, Options
 from segtrain.config.run_config import RunConfig
-from segtrain.data.catalog import EXTRA
+from segtrain.data.catalog import NO_SPLIT
 from segtrain.data.dataset import DataSet, open_data
+from segtrain.data.records import SPLITS
 from segtrain.data.samples import SampleStream
 from segtrain.data.scan import located
 from segtrain.data.splits import NO_HISTORY, History
@@ -205,14 +206,15 @@ def _spec(config: RunConfig, data: DataSet, start: weights.Start) -> ModelSpec:
 
 def _data_record(data: DataSet) -> DataRecord:
     train, val = data.splits["train"], data.splits["val"]
-    own = train.catalog.images[train.indices]
-    fullest = int(np.where(own["split"] == EXTRA, -1, own["count"]).argmax())
+    rows = train.catalog.images  # The example must lie under data.root, even if an extra folder has replaced it.
+    is_example = np.isin(rows["digest"], train.digests) & np.isin(rows["split"], (NO_SPLIT, SPLITS.index("train")))
+    fullest = int(np.where(is_example, rows["count"], -1).argmax())
     return DataRecord(
         fingerprint=data.all.catalog.fingerprint(),
         category_ids=val.category_ids,
         example={
-            "path": os.path.relpath(train.path(fullest), data.options.root),
-            "digest": int(train.digests[fullest]),
+            "path": os.path.relpath(train.catalog.path(fullest), data.options.root),
+            "digest": int(rows["digest"][fullest]),
         },
         train=torch.from_numpy(train.digests.copy()),
         val=torch.from_numpy(val.digests.copy()),

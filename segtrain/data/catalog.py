@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from segtrain import rle
+from segtrain.data import twins
 from segtrain.data.records import SPLITS
 from segtrain.structures import Box, Instances, Mask, Size, nearest_sources
 
@@ -69,6 +70,7 @@ class Catalog:
     findings: Findings
     images: np.ndarray  # IMAGE rows; an image's objects are `count` rows from `first`
     likeness: np.ndarray  # LIKENESS rows, for each image
+    thumbnails: np.ndarray  # uint8 [I, twins.SIDE, twins.SIDE]
     paths: np.ndarray  # bytes, for each image
     names: np.ndarray
     ids: np.ndarray  # JSON: the user's image id, or null
@@ -92,6 +94,14 @@ class Catalog:
     def rows(self, index: int) -> np.ndarray:
         image = self.images[index]
         return np.arange(image["first"], image["first"] + image["count"])
+
+    def twin_groups(self) -> np.ndarray:
+        """[I], the same number for pictures that are near-copies."""
+
+        def truth(i: int) -> tuple[Instances, Size]:
+            return self.instances(self.rows(i)), (int(self.images["height"][i]), int(self.images["width"][i]))
+
+        return twins.twin_groups(self.thumbnails, self.images["count"] > 0, truth)
 
     def instances(self, rows: np.ndarray) -> Instances:
         objects = self.objects[rows]

@@ -1,5 +1,6 @@
 """From the class names that the labels gave to the data set's own list: named, chosen and put in order."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from segtrain.config.options import DataOptions
@@ -52,6 +53,25 @@ def settle(
     return Classes([printable(name) for name in names], labels, category_ids)
 
 
+def as_named_in(own: list[str], known: list[str]) -> list[str]:
+    """`own`, with each class that is among the `known` spelled as it is there.
+
+    Classes match by name, in any letter case. A single class with no name matches any single class.
+    """
+    if len(own) <= len(known) == 1 and (not own or OBJECT in own + known):
+        return known[: len(own)]
+    folded = {name.casefold(): name for name in known if name not in own}
+    return [name if name in known else folded.pop(name.casefold(), name) for name in own]
+
+
+def new_category_ids(names: list[str], taken: Sequence[int | str]) -> list[int | str]:
+    """Of the same type as those `taken`, since the scorers sort them."""
+    numbers = [number for number in taken if isinstance(number, int)]
+    if len(numbers) < len(taken):
+        return [f"new: {name}" for name in names]
+    return [max(numbers, default=0) + count for count in range(1, len(names) + 1)]
+
+
 def _named_by(label_map: LabelMap, names: dict[str, str], listing: Listing) -> dict[str, str]:
     """A label map names a nameless class or numbered ones, and puts named ones in order; or it is refused."""
     current = list(names.values())
@@ -99,5 +119,6 @@ def _single_name(names: list[str], label_map: LabelMap | None) -> str:
 
 def _category_ids(known: dict[str, int], names: list[str]) -> list[int | str]:
     """The user's id of each class; one that their file lacks gets a new one."""
-    fresh = max((number for number in known.values() if isinstance(number, int)), default=0)
-    return [known.get(name, fresh + label) for label, name in enumerate(names, 1)]
+    lacking = [name for name in names if name not in known]
+    ids = known | dict(zip(lacking, new_category_ids(lacking, list(known.values()))))
+    return [ids[name] for name in names]

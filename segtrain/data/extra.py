@@ -1,6 +1,7 @@
 """Adding the folders of data.extra_roots to a data set. Each is scanned on its own, so it may have any layout."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 from segtrain.config.options import DataOptions, configure
 from segtrain.data import twins
 from segtrain.data.catalog import EXTRA, Catalog, Findings, Packed
+from segtrain.data.classes import as_named_in, new_category_ids
 from segtrain.data.records import OBJECT
 from segtrain.data.scan import scan
 from segtrain.errors import SegtrainError
@@ -34,6 +36,8 @@ def scan_all(options: DataOptions) -> Catalog:
             raise SegtrainError(f"data.extra_roots has {root}, which is not a folder. Check the path.")
         catalog = _joined(catalog, _scan_extra(root, options, layout), root, options)
         others.append(root)
+    if options.extra_roots:
+        catalog.likeness["group"] = _groups_across_folders(catalog)
     return catalog
 
 
@@ -43,11 +47,9 @@ def _scan_extra(root: str, options: DataOptions, layout: str) -> Catalog:
     def with_settings(keys: tuple[str, ...]) -> Catalog:
         return scan(configure({"data.root": root} | {f"data.{key}": getattr(options, key) for key in keys}).data)
 
-    try:
+    with suppress(SegtrainError):  # If the other settings do not mend it, the error comes again.
         if (catalog := with_settings(_FOR_EVERY_FOLDER)).findings.layout != layout:
             return catalog
-    except SegtrainError:
-        pass  # If those settings do not mend it, the error comes again.
     return with_settings(_FOR_EVERY_FOLDER + _FOR_ONE_LAYOUT)
 
 
@@ -66,11 +68,13 @@ def _joined(main: Catalog, extra: Catalog, root: str, options: DataOptions) -> C
     images["split"], images["first"] = EXTRA, images["first"] + len(main.objects)
     objects["label"], objects["end"] = labels[objects["label"]], objects["end"] + len(main.runs)
     likeness["group"] += main.likeness["group"].max(initial=-1) + 1
-    prefix = printable(f"{os.path.basename(root)}/").encode()
+    top = os.path.commonpath([os.path.dirname(one) for one in options.extra_roots])  # Each turn's is called dataset.
+    prefix = printable(f"{Path(root).relative_to(top).as_posix()}/").encode()
     whole = Catalog(
-        findings=_joined_findings(main.findings, extra.findings, names, root, extra, is_held_out),
+        findings=_joined_findings(main.findings, extra, names, root, is_held_out),
         images=np.concatenate((main.images, images)),
         likeness=np.concatenate((main.likeness, likeness)),
+        thumbnails=np.concatenate((main.thumbnails, extra.thumbnails)),
         paths=np.concatenate((main.paths, extra.paths)),
         names=np.concatenate((main.names, np.array([prefix + name for name in extra.names], "S"))),
         ids=np.concatenate((main.ids, np.full(len(images), b"null"))),
@@ -78,14 +82,16 @@ def _joined(main: Catalog, extra: Catalog, root: str, options: DataOptions) -> C
         runs=np.concatenate((main.runs, extra.runs)),
         thickness=np.concatenate((main.thickness, extra.thickness)),
     )
-    first_with: dict[tuple[str, int], int] = {}
-    links = [
-        (first_with.setdefault(key, i), i)
-        for i, row in enumerate(whole.likeness.tolist())
-        for key in zip(("group", "look"), row)
-    ]
-    whole.likeness["group"] = twins.joined(len(whole.images), links)
     return _narrowed(whole, np.append(np.ones(len(main.images), bool), ~is_held_out), whole.objects["label"] >= 0)
+
+
+def _groups_across_folders(catalog: Catalog) -> np.ndarray:
+    """[I]: each folder's own groups of twins, joined where an extra picture has twins in another."""
+    across, own = catalog.twin_groups().tolist(), catalog.likeness["group"].tolist()
+    an_extra = {across[i]: i for i in np.flatnonzero(catalog.images["split"] == EXTRA).tolist()}
+    a_member = {group: i for i, group in enumerate(own)}
+    links = [(i, an_extra.get(group, i)) for i, group in enumerate(across)]
+    return twins.joined(len(own), links + [(i, a_member[group]) for i, group in enumerate(own)])
 
 
 def _require_same_kind(main: Findings, extra: Findings, root: str) -> None:
@@ -99,29 +105,21 @@ def _require_same_kind(main: Findings, extra: Findings, root: str) -> None:
 
 def _joined_classes(main: list[str], extra: list[str], root: str, options: DataOptions) -> tuple[list[str], np.ndarray]:
     """All the names, and the new label of each of `extra`'s labels from 0 on; -1 for a class that is not wanted."""
-    if len(main) == len(extra) == 1 and (OBJECT in main + extra or options.single_class):
-        return main, np.arange(2)
-    if main and extra and [OBJECT] in (main, extra) and not (OBJECT in main and OBJECT in extra):
+    renamed = main if options.single_class and main and extra else as_named_in(extra, main)
+    if main and extra and [OBJECT] in (main, extra) and not set(main) & set(renamed):
         raise SegtrainError(
             f"The classes are {some(main, 6)} in data.root and {some(extra, 6)} in {root}, so they cannot be joined by "
             "name. Name the nameless one in a classes.txt beside its masks, or set data.single_class=true."
         )
-    names, labels = list(main), [0]
-    for name in extra:
-        folded = [known.casefold() for known in names]
-        if name.casefold() not in folded and not options.only_classes:
-            names.append(name)
-        if name in names:
-            labels.append(names.index(name) + 1)
-        else:
-            labels.append(folded.index(name.casefold()) + 1 if name.casefold() in folded else -1)
-    return names, np.array(labels)
+    names = main + [name for name in renamed if name not in main and not options.only_classes]
+    return names, np.array([0, *(names.index(name) + 1 if name in names else -1 for name in renamed)])
 
 
 def _joined_findings(
-    main: Findings, extra: Findings, names: list[str], root: str, catalog: Catalog, is_held_out: np.ndarray
+    main: Findings, catalog: Catalog, names: list[str], root: str, is_held_out: np.ndarray
 ) -> Findings:
-    new = names[len(main.class_names) :]
+    """`catalog` is the extra folder's."""
+    extra, new = catalog.findings, names[len(main.class_names) :]
     line = (
         f"Extra folder: {printable(root)}, read as {extra.layout}, with {counted(int((~is_held_out).sum()), 'image')}."
     )
@@ -134,18 +132,11 @@ def _joined_findings(
         main,
         reading="\n".join(filter(None, (main.reading, line, extra.reading))),
         class_names=names,
-        category_ids={split: _with_new_ids(ids, new) for split, ids in main.category_ids.items()},
+        category_ids={split: ids + new_category_ids(new, ids) for split, ids in main.category_ids.items()},
         problems=main.problems + extra.problems,
         notes=main.notes + extra.notes + ([f"{printable(root)} adds the classes {some(new, 12)}"] if new else []),
         passed_over=main.passed_over | reasons,
     )
-
-
-def _with_new_ids(ids: list[int | str], new: list[str]) -> list[int | str]:
-    numbers = [number for number in ids if isinstance(number, int)]
-    if len(numbers) < len(ids):
-        return [*ids, *new]
-    return [*ids, *range(max(numbers, default=0) + 1, max(numbers, default=0) + 1 + len(new))]
 
 
 def _narrowed(catalog: Catalog, kept_images: np.ndarray, kept_objects: np.ndarray) -> Catalog:
@@ -155,16 +146,12 @@ def _narrowed(catalog: Catalog, kept_images: np.ndarray, kept_objects: np.ndarra
     images = catalog.images[kept_images]
     images["count"] = np.bincount(owners[kept_objects], minlength=len(kept_images))[kept_images]
     images["first"] = images["count"].cumsum() - images["count"]
-    per_image = (values[kept_images] for values in (catalog.likeness, catalog.paths, catalog.names, catalog.ids))
-    likeness, paths, names, ids = per_image
-    return Catalog(
-        catalog.findings,
-        images,
-        likeness,
-        paths,
-        names,
-        ids,
-        packed.rows,
-        np.frombuffer(packed.runs, np.uint8),
-        packed.thickness,
+    per_image = ("likeness", "thumbnails", "paths", "names", "ids")
+    return replace(
+        catalog,
+        images=images,
+        objects=packed.rows,
+        runs=np.frombuffer(packed.runs, np.uint8),
+        thickness=packed.thickness,
+        **{name: getattr(catalog, name)[kept_images] for name in per_image},
     )

@@ -28,7 +28,6 @@ from segtrain.pictures import decoding
 from segtrain.runtime.console import printable, some
 from segtrain.runtime.files import bundled, cache_folder, replacing
 from segtrain.runtime.machine import in_parallel, workers_for
-from segtrain.structures import Instances, Size
 
 HEADERS_READ = 8
 BYTES_PER_PIXEL = 20  # of memory, at the peak of reading a picture and its mask
@@ -251,13 +250,8 @@ def _packed(findings: Findings, good: Read) -> Catalog:
     objects = np.frombuffer(b"".join(result.objects.rows.tobytes() for _, result in good), OBJECT)
     runs = np.frombuffer(b"".join(result.objects.runs for _, result in good), np.uint8)
     thickness = np.frombuffer(b"".join(result.objects.thickness.tobytes() for _, result in good), np.float32)
-    catalog = Catalog(findings, images, likeness, paths, names, ids, objects, runs, thickness)
-
     thumbnails = np.array([result.thumbnail for _, result in good], np.uint8).reshape(-1, twins.SIDE, twins.SIDE)
-
-    def truth(i: int) -> tuple[Instances, Size]:
-        return catalog.instances(catalog.rows(i)), good[i][1].size
-
-    likeness["group"] = twins.twin_groups(thumbnails, images["count"] > 0, truth)
+    catalog = Catalog(findings, images, likeness, thumbnails, paths, names, ids, objects, runs, thickness)
+    likeness["group"] = catalog.twin_groups()
     likeness["look"] = [zlib.crc32(thumbnail.tobytes()) for thumbnail in thumbnails]
     return catalog

@@ -49,7 +49,7 @@ def related(catalog: Catalog, options: DataOptions) -> Groups:
     first_with: dict[Hashable, int] = {}
     keys, unmatched = [], []
     for i, (twin, look) in enumerate(catalog.likeness.tolist()):
-        path = catalog.path(i).removeprefix(f"{options.root}{os.sep}")
+        path = _within_its_root(catalog.path(i), options)
         own = []
         if pattern and (found := pattern.search(path)):
             own.append(f"group {found.groups() or found[0]!r}")
@@ -61,7 +61,7 @@ def related(catalog: Catalog, options: DataOptions) -> Groups:
         by_name += [(first_with.setdefault(key, i), i) for key in own]
         by_look.append((first_with.setdefault(twin, i), i))
     if keys and len(unmatched) == len(keys):
-        example = catalog.path(0).removeprefix(f"{options.root}{os.sep}")
+        example = _within_its_root(catalog.path(0), options)
         raise SegtrainError(f"data.group={options.group} matches no picture's path, such as {example}. Correct it.")
     return Groups(twins.joined(len(keys), by_name + by_look), twins.joined(len(keys), by_name), keys, unmatched)
 
@@ -84,13 +84,23 @@ def recorded_indices(catalog: Catalog, groups: Groups, history: History) -> dict
     return _with_extra(catalog, groups, train, val)
 
 
+def with_latest_labels(catalog: Catalog, indices: np.ndarray) -> np.ndarray:
+    """Less the images that a later extra folder holds too."""
+    digests, is_extra = catalog.images["digest"], catalog.images["split"][indices] == EXTRA
+    own, latest = indices[~is_extra], np.array(sorted({digests[i]: i for i in indices[is_extra]}.values()), int)
+    return np.append(own[~np.isin(digests[own], digests[latest])], latest)
+
+
+def _within_its_root(path: str, options: DataOptions) -> str:
+    roots = (f"{root}{os.sep}" for root in (options.root, options.val_root, *options.extra_roots) if root)
+    return next((path.removeprefix(root) for root in roots if path.startswith(root)), path)
+
+
 def _with_extra(catalog: Catalog, groups: Groups, train: np.ndarray, val: np.ndarray) -> dict[str, np.ndarray]:
-    """Extra images train, unless they are related to one that is held out. Of copies, the last labels count."""
-    test, digests = catalog.given_split("test"), catalog.images["digest"]
-    extra = np.flatnonzero(catalog.images["split"] == EXTRA)
+    """Extra images train, unless they are related to one that is held out."""
+    test, extra = catalog.given_split("test"), np.flatnonzero(catalog.images["split"] == EXTRA)
     extra = extra[~np.isin(groups.numbers[extra], groups.numbers[np.append(val, test)])]
-    latest = np.array(sorted({digests[i]: i for i in extra.tolist()}.values()), int)
-    return {"train": np.append(train[~np.isin(digests[train], digests[latest])], latest), "val": val, "test": test}
+    return {"train": with_latest_labels(catalog, np.append(train, extra)), "val": val, "test": test}
 
 
 def _pool(catalog: Catalog) -> np.ndarray:

@@ -4,14 +4,16 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import stdtrit
 
 from segtrain.evaluation.evaluator import Evaluation
 from segtrain.evaluation.matches import Matches, resampled
 from segtrain.evaluation.pixels import overlaps_by_image
 
-RESAMPLES = 1000
+RESAMPLES, TAIL = 1000, 0.025
 LEAST_IMAGES = 5  # that hold the class. With fewer, resamples are too alike to say anything.
 BETTER, WORSE, UNCLEAR, TOO_FEW = "better", "worse", "no clear difference", "too few images to say"
+_NOT_COMPARED = dict.fromkeys(("difference", "interval", "verdict"))  # of the first model
 
 
 def compared(evaluations: Sequence[Evaluation]) -> tuple[list[str], list[dict[str, Any]]]:
@@ -32,9 +34,13 @@ def compared(evaluations: Sequence[Evaluation]) -> tuple[list[str], list[dict[st
 
     holding = matches[0].objects[:, [first.index(name) for name in names]] > 0
     images = [int(holding.any(1).sum()), *holding.sum(0).tolist()]
-    results = []
+    results: list[dict[str, Any]] = []
     for own in scores:
-        overall, *each = (_difference(own[:, k], scores[0][:, k], images[k]) for k in range(len(images)))
+        overall, *each = (
+            {"score": float(own[0, k])}
+            | (_difference(own[:, k] - scores[0][:, k], count) if results else _NOT_COMPARED)
+            for k, count in enumerate(images)
+        )
         results.append(overall | {"per_class": dict(zip(names, each))})
     return names, results
 
@@ -56,12 +62,17 @@ def _scores(
     return np.column_stack((mean, np.where(is_present, each, np.nan)))
 
 
-def _difference(scores: np.ndarray, baseline: np.ndarray, images: int) -> dict[str, Any]:
-    differences = scores - baseline
-    low, high = np.nanpercentile(differences[1:], [2.5, 97.5]).tolist()
+def _difference(differences: np.ndarray, images: int) -> dict[str, Any]:
+    """The first of the `differences` is on the images as they are, and the rest give its standard error.
+
+    The interval is Student's. On few images, the resamples' own percentiles lie much too close together.
+    """
+    count = max(images, LEAST_IMAGES)
+    reach = stdtrit(count - 1, 1 - TAIL) * (count / (count - 1)) ** 0.5 * np.nanstd(differences[1:])
+    low, high = float(differences[0] - reach), float(differences[0] + reach)
     verdict = UNCLEAR
     if images < LEAST_IMAGES:
         verdict = TOO_FEW
     elif low > 0 or high < 0:
         verdict = BETTER if low > 0 else WORSE
-    return {"score": float(scores[0]), "difference": float(differences[0]), "interval": [low, high], "verdict": verdict}
+    return {"difference": float(differences[0]), "interval": [low, high], "verdict": verdict}

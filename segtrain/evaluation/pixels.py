@@ -36,7 +36,8 @@ class Region:
 
     @classmethod
     def of(cls, entries: Iterable[Entry]) -> "Region":
-        return cls.joined(rle.filled_runs(entry["segmentation"]) for entry in entries)
+        distinct = {id(entry["segmentation"]): entry["segmentation"] for entry in entries}  # Classes share their void.
+        return cls.joined(map(rle.filled_runs, distinct.values()))
 
     @classmethod
     def joined(cls, parts: Iterable[np.ndarray]) -> "Region":
@@ -65,7 +66,7 @@ def pixel_scores(scored: Scored, least: np.ndarray) -> dict[str, Any]:
     for truth, results in _by_image(scored):
         found = passing(results, least)
         together += _overlap(truth, found)
-        for number in {entry["category_id"] for entry in truth + found}:
+        for number in {entry["category_id"] for entry in truth + found if not entry.get("iscrowd")}:
             each[number - 1] += _overlap(_of_class(truth, number), _of_class(found, number))
     dice = [Overlap(*counts).scores()["dice"] for counts in each]
     return Overlap(*together).scores() | {"per_class": by_class_name(categories, dice)}

@@ -96,6 +96,12 @@ def _renumbered(truth: dict[str, Any], results: list[Entry]) -> tuple[dict[str, 
 
 def _run(truth: dict[str, Any], results: list[Entry], kind: str, limit: int, scorer: str) -> Any:
     found = truth | {"annotations": [entry | {"iscrowd": 0} for entry in results]}
+    # Void is a crowd of every class. One with no detection of its class to excuse would only cost time.
+    places = {(entry["image_id"], entry["category_id"]) for entry in results}
+    counted = [
+        one for one in truth["annotations"] if not one.get("iscrowd") or (one["image_id"], one["category_id"]) in places
+    ]
+    truth = truth | {"annotations": counted}
     with contextlib.redirect_stdout(io.StringIO()):
         if scorer == "hotcoco":
             import hotcoco

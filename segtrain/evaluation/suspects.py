@@ -9,11 +9,11 @@ import numpy as np
 from segtrain.structures import Box, Instances, Mask
 
 KINDS = "missing", "spurious", "class", "outline"
-FITS, TOUCHES = 0.5, 0.1  # IoUs
+FITS, TOUCHES = 0.5, 0.05  # IoUs
 COVERED = 0.5  # of an object's pixels
 LEAST_SUSPICION = 0.1
 REPEAT_FACTOR, LEAST_REPEAT_FACTOR = 0.95, 0.5
-PEERS = 50  # labels of the same class and about the same area, which show what the model usually makes of such a one
+PEERS = 50  # labels of the same class and about the same area, which show how well the model finds such objects
 
 
 class Suspect(NamedTuple):
@@ -46,24 +46,47 @@ class Review(NamedTuple):
     missing: list[Suspect]
 
 
+class Pairs(NamedTuple):
+    """The P pairs of masks that share pixels, in the order of the `first`."""
+
+    first: np.ndarray
+    second: np.ndarray
+    shared: np.ndarray
+
+    @classmethod
+    def of(cls, first: Sequence[Mask], second: Sequence[Mask]) -> "Pairs":
+        boxes, rows = np.array([mask.box for mask in second]).reshape(-1, 4), []
+        for i, mask in enumerate(first):
+            x0, y0, x1, y1 = mask.box
+            touching = (boxes[:, 0] < x1) & (boxes[:, 1] < y1) & (boxes[:, 2] > x0) & (boxes[:, 3] > y0)
+            for j in np.flatnonzero(touching).tolist():
+                part = second[j].cropped(mask.box)
+                if shared := np.count_nonzero(mask.pixels[part.slices] & part.pixels):
+                    rows.append((i, j, shared))
+        return cls(*np.array(rows, int).reshape(-1, 3).T)
+
+
 def reviewed(image: int, truth: Instances, found: Instances) -> Review:
     """Both have the same labels. Crowds and void excuse the detections on them, and are not suspected themselves."""
-    shared = _shared_pixels(truth, found)
-    areas, found_areas = (np.array([mask.area for mask in side.masks], float) for side in (truth, found))
-    ious = shared / np.maximum(areas[:, None] + found_areas - shared, 1)
-    is_alike = (truth.labels[:, None] == found.labels) | (truth.labels[:, None] == 0)
-    shares = shared * is_alike / np.maximum(found_areas, 1)  # of each detection, that lie on each label of its class
-    covered = shares.sum(0)
+    labelled, detected, shared = Pairs.of(truth.masks, found.masks)
+    areas, found_areas = (np.array([mask.area for mask in side.masks], int) for side in (truth, found))
+    ious = shared / (areas[labelled] + found_areas[detected] - shared)
+    is_alike = (truth.labels[labelled] == found.labels[detected]) | (truth.labels[labelled] == 0)
+    shares = shared * is_alike / found_areas[detected]  # of the detection, that lie on a label of its class
+    covered, best_iou = np.bincount(detected, shares, len(found)), np.zeros(len(found))
+    np.maximum.at(best_iou, detected, ious)
+
     evidence = []
     for i in np.flatnonzero(~truth.crowd).tolist():
-        label, near = int(truth.labels[i]), np.flatnonzero(shared[i])
-        iou, scores, is_own = ious[i, near], found.scores[near], found.labels[near] == label
+        label, pairs = int(truth.labels[i]), slice(*np.searchsorted(labelled, (i, i + 1)))
+        near, iou = detected[pairs], ious[pairs]
+        scores, is_own = found.scores[near], found.labels[near] == label
         fit = sureness = other_lead = 0.0
         other_label = 0
         if is_own.any():
             best = int((iou * scores * is_own).argmax())
             # A detection that runs two labelled neighbours together is the model's mistake.
-            on_others = min(covered[near[best]] - shares[i, near[best]], 1)
+            on_others = min(covered[near[best]] - shares[pairs][best], 1)
             fit, sureness = iou[best], scores[best] * (1 - on_others)
         if (rivals := scores * (iou >= FITS) * ~is_own).any():
             other_label = int(found.labels[near[rivals.argmax()]])
@@ -71,7 +94,7 @@ def reviewed(image: int, truth: Instances, found: Instances) -> Review:
         support = (scores * np.minimum(iou / FITS, 1)).max(initial=0)
         box, area = truth.masks[i].box, int(areas[i])
         evidence.append(Evidence(image, box, label, area, support, fit, sureness, other_label, other_lead))
-    is_unexplained = (covered < COVERED) & (ious.max(0, initial=0) < FITS) & (found_areas > 0)
+    is_unexplained = (covered < COVERED) & (best_iou < FITS) & (found_areas > 0)
     return Review(evidence, list(_missing(image, found[is_unexplained], covered[is_unexplained])))
 
 
@@ -81,11 +104,10 @@ def suspects(reviews: Sequence[Review]) -> list[Suspect]:
     evidence = sorted((one for review in reviews for one in review.evidence), key=lambda one: (one.label, one.area))
     for label in {one.label for one in evidence}:
         own = [one for one in evidence if one.label == label]
-        supports, fits = np.array([(one.support, one.fit) for one in own]).T
+        supports, usual_fit = np.array([one.support for one in own]), float(np.median([one.fit for one in own]))
         for rank, one in enumerate(own):
             first = min(max(rank - PEERS // 2, 0), max(len(own) - PEERS, 0))
-            peers = slice(first, first + PEERS)
-            listed.append(_worst_fault(one, float(supports[peers].mean()), float(np.median(fits[peers]))))
+            listed.append(_worst_fault(one, float(supports[first : first + PEERS].mean()), usual_fit))
     return sorted((one for one in _taking_turns(listed) if one.score >= LEAST_SUSPICION), key=lambda one: -one.score)
 
 
@@ -110,22 +132,9 @@ def _worst_fault(one: Evidence, usual_support: float, usual_fit: float) -> Suspe
 
 def _missing(image: int, found: Instances, covered: np.ndarray) -> Iterator[Suspect]:
     """From the detections that no label explains. Of several in one place, the best stands for all."""
-    among = _shared_pixels(found, found)
-    areas = among.diagonal()
-    for j, mask in enumerate(found.masks):
-        if not (among[j, :j] > COVERED * np.maximum(areas[j], areas[:j])).any():
-            yield Suspect(
-                image, "missing", mask.box, float(found.scores[j] * (1 - covered[j])), 0, int(found.labels[j])
-            )
-
-
-def _shared_pixels(first: Instances, second: Instances) -> np.ndarray:
-    """float32 [M, N]."""
-    shared = np.zeros((len(first), len(second)), np.float32)
-    boxes = np.array([mask.box for mask in second.masks]).reshape(-1, 4)
-    for i, mask in enumerate(first.masks):
-        touching = ((boxes[:, :2] < mask.box[2:]) & (boxes[:, 2:] > mask.box[:2])).all(1)
-        for j in np.flatnonzero(touching).tolist():
-            part: Mask = second.masks[j].cropped(mask.box)
-            shared[i, j] = np.count_nonzero(mask.pixels[part.slices] & part.pixels)
-    return shared
+    later, earlier, shared = Pairs.of(found.masks, found.masks)
+    areas = np.array([mask.area for mask in found.masks], int)
+    is_repeat = (earlier < later) & (shared > COVERED * np.maximum(areas[later], areas[earlier]))
+    for j in np.setdiff1d(np.arange(len(found)), later[is_repeat]).tolist():
+        score = float(found.scores[j] * (1 - covered[j] ** 2))
+        yield Suspect(image, "missing", found.masks[j].box, score, 0, int(found.labels[j]))

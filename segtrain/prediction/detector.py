@@ -115,7 +115,7 @@ class Detector:
         if inference.suppress_duplicates:
             objects = without_duplicates(objects, size)
         if inference.threshold:
-            objects = objects[objects.scores > inference.threshold.of(self.spec.class_names)[objects.labels - 1]]
+            objects = objects[objects.passes(inference.threshold.of(self.spec.class_names))]
         return objects
 
     def _images(

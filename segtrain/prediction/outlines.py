@@ -10,6 +10,7 @@ from roifile import ROI_TYPE, ImagejRoi
 from scipy import ndimage
 from skimage import measure
 
+from segtrain.data.layouts.imagej import CLASS_PROPERTY
 from segtrain.pictures.drawing import colour
 from segtrain.structures import Instances, Mask
 
@@ -57,6 +58,8 @@ def as_roi_set(found: Instances, class_names: list[str]) -> bytes:
             if rings := [ring for part in polygons(mask) for ring in part]:
                 roi = _roi(rings, mask)
                 roi.name = f"{class_names[label - 1]}-{number}"
+                # The roifile that Python 3.10 gets reads this short by the name's length.
+                roi.props = CLASS_PROPERTY + json.dumps(class_names[label - 1]) + "\n" * len(roi.name)
                 archive.writestr(zipfile.ZipInfo(re.sub(r"[^\w -]", "_", roi.name) + ".roi"), roi.tobytes())
     return written.getvalue()
 

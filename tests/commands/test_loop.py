@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import segtrain
 from segtrain.checkpoint import Checkpoint
+from segtrain.commands.evaluate import evaluate
 from segtrain.commands.predict import predict
 from segtrain.commands.review import review
 from segtrain.prediction.duplicates import never_overlap
@@ -90,13 +91,21 @@ def test_thresholds_by_class_and_outlines_from_the_command_line(learned, curved,
 
 
 def test_a_corrected_folder_trains_and_the_run_evaluates(learned, labelled, curved, tmp_path):
-    found = call(
-        predict, checkpoint=learned, input=curved / "val/images", run__dir=tmp_path / "found", predict__masks=True
-    )
-    run = train_tiny(labelled, tmp_path / "run", **{"data.extra_roots": [found / "dataset"], "train.max_steps": 1})
-    assert sum(name.startswith("dataset/") for name in json.loads((run / "split.json").read_text())["train"]) == 6
-    again = segtrain.evaluate(run, settings={"run.dir": tmp_path / "scores", "device": "cpu"})
-    assert again["segm"] == json.loads((run / "metrics.json").read_text())["segm"]
+    """Every training picture is corrected, so that none of data.root's own labels trains."""
+    root = shutil.copytree(curved / "val", tmp_path / "first")
+    found = call(predict, checkpoint=learned, input=root / "images", run__dir=tmp_path / "found", predict__masks=True)
+    settings = {"data.val_root": labelled, "data.extra_roots": [found / "dataset"], "train.max_steps": 1}
+    run = train_tiny(root, tmp_path / "run", **settings)
+    assert [name.split("/")[0] for name in json.loads((run / "split.json").read_text())["train"]] == ["dataset"] * 6
+
+    def scored(**settings):
+        metrics = call(evaluate, checkpoint=run, run__dir=tmp_path / "scores", device="cpu", **settings)
+        return metrics, len(json.loads((tmp_path / "scores/ground_truth.json").read_text())["images"])
+
+    assert scored(data__split="train")[1] == 6
+    assert scored(data__root=write_classes(tmp_path / "other", curved_scenes(seed=3, count=2)))[1] == 2
+    shutil.rmtree(found)
+    assert scored()[0]["segm"] == json.loads((run / "metrics.json").read_text())["segm"]
 
 
 def test_the_validation_loss_falls_and_is_shown_everywhere(learned):

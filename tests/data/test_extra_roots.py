@@ -1,13 +1,15 @@
 """More folders to train on."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import roifile
 from scenes import NAMES, opened, save, scenes, write, write_classes
 
 from segtrain import SegtrainError
-from segtrain.prediction.outlines import as_geojson
+from segtrain.prediction.outlines import as_geojson, as_roi_set
 from segtrain.structures import Instances, Mask
 
 
@@ -47,6 +49,47 @@ def test_corrected_labels_replace_a_training_pictures_and_never_leak_a_validatio
     assert both.names()["val"] == alone.names()["val"]
     assert sorted(both.names()["train"]) == sorted(name.replace("images/", "fixed/") for name in alone.names()["train"])
     assert "are not trained on" in " ".join(both.warnings())
+
+
+def test_a_near_copy_or_a_group_mate_of_a_validation_picture_never_trains(tmp_path):
+    made = scenes(count=10)
+    root = write_classes(tmp_path / "first", made)
+    noise = np.random.default_rng(0).integers(0, 4, (len(made), 1, 1, 3), np.uint8)
+    saved_again = [
+        replace(one, image=one.image - np.minimum(one.image, own * (one.image % 2))) for one, own in zip(made, noise)
+    ]
+    for folder, more, group in (("copies", saved_again, None), ("round2", scenes(seed=5, count=10), r"\d+")):
+        names = opened(root, group=group, extra_roots=[write_geojson(tmp_path / folder, more, NAMES)]).names()
+        assert names["val"] == opened(root, group=group).names()["val"]
+        left_out = {f"{folder}/{one.name}.png" for one in more} - set(names["train"])
+        assert left_out == {name.replace("images/", f"{folder}/") for name in names["val"]}
+
+
+def test_two_turns_folders_have_names_of_their_own(tmp_path):
+    roots = [write_geojson(tmp_path / f"{seed}/dataset", scenes(seed=seed), NAMES) for seed in (5, 6)]
+    names = opened(write_classes(tmp_path / "first", scenes()), extra_roots=roots).names()["train"]
+    assert {"5/dataset/shot1.png", "6/dataset/shot1.png"} <= set(names)
+
+
+@pytest.mark.parametrize("names", [["CD8+", "CD8-"], ["type-2", "type"], ["1", "2"]])
+def test_imagej_keeps_any_class_name_and_follows_a_renamed_roi(tmp_path, names):
+    found = Instances.from_masks([Mask(10 * n, 0, np.tril(np.ones((8, 8), np.uint8))) for n in range(3)], [1, 2, 1])
+    (tmp_path / "a_RoiSet.zip").write_bytes(as_roi_set(found, names))
+    rois = roifile.roiread(tmp_path / "a_RoiSet.zip")
+    rois[2].name = f"{names[1]}-3"
+    roifile.roiwrite(tmp_path / "a_RoiSet.zip", rois, mode="w")
+    save(tmp_path / "a.png", np.zeros((40, 40, 3), np.uint8))
+    by_place = sorted(objects(opened(tmp_path).all, "a.png"), key=lambda one: one[1])
+    assert [one[0] for one in by_place] == [names[0], names[1], names[1]]
+
+
+def test_object_255_of_many_needs_painting_only_once(tmp_path):
+    ids = np.arange(300, dtype=np.uint16).reshape(15, 20).repeat(4, 0).repeat(4, 1)
+    save(tmp_path / "images/0.png", np.zeros((60, 80, 3), np.uint8))
+    save(tmp_path / "SegmentationObject/0.png", ids)
+    save(tmp_path / "SegmentationClass/0.png", ((ids > 0) & (ids < 200)).astype(np.uint16))
+    (tmp_path / "classes.json").write_text(json.dumps({0: "background", 1: "cell"}))
+    assert opened(tmp_path).all.truth(0).labels.tolist() == [1] * 299
 
 
 def test_folders_that_cannot_be_joined_are_named(tmp_path):

@@ -12,7 +12,7 @@ from pycocotools.cocoeval import COCOeval
 from scenes import opened, save
 
 from segtrain.evaluation import counts
-from segtrain.evaluation.comparison import BETTER, TOO_FEW, UNCLEAR, WORSE, compared
+from segtrain.evaluation.comparison import BETTER, TOO_FEW, UNCLEAR, WORSE, _difference, compared
 from segtrain.evaluation.evaluator import DatasetEvaluator
 from segtrain.evaluation.matches import Matches
 from segtrain.evaluation.mistakes import sort_mistakes
@@ -30,10 +30,10 @@ def squares(*listed):
     return replace(found, scores=np.array([one[2] for one in listed], np.float32))
 
 
-def evaluator(root, values, frame=False):
-    """Each picture has squares of these mask values. 255 is void, and so is a thin `frame` round the picture."""
+def evaluator(root, values, frame=0):
+    """Each picture has squares of these mask values. 255 is void, and so is a `frame` that many pixels wide."""
     for number, own in enumerate(values):
-        mask = np.pad(np.zeros((28, 78), np.uint8), 1, constant_values=255 * frame)
+        mask = np.pad(np.zeros((30 - 2 * frame, 80 - 2 * frame), np.uint8), frame, constant_values=255)
         for x, value in zip(SPOTS, own):
             mask[10:20, x : x + 10] = value
         save(root / f"images/{number:02}.png", np.random.default_rng(number).integers(0, 255, (30, 80, 3), np.uint8))
@@ -49,7 +49,7 @@ def evaluated(scorer, found, threshold=HALF):
 
 
 def test_detections_on_void_count_for_nothing_here_and_in_pycocotools(tmp_path):
-    scorer = evaluator(tmp_path, [[1, 255, 255, 0], [2, 0, 0, 0]], frame=True)
+    scorer = evaluator(tmp_path, [[1, 255, 255, 0], [2, 0, 0, 0]], frame=1)
     right = [squares((4, 1, 0.6), (24, 1, 0.9), (44, 2, 0.9)), squares((4, 2, 0.6))]
     metrics = evaluated(scorer, right).scored.metrics
     assert (
@@ -66,6 +66,14 @@ def test_detections_on_void_count_for_nothing_here_and_in_pycocotools(tmp_path):
             plain = COCOeval(truth, truth.loadRes(copy.deepcopy(found.results)), kind)
             plain.evaluate(), plain.accumulate(), plain.summarize()
         assert found.scored.metrics[kind]["AP"] == pytest.approx(plain.stats[0]) == 0.75
+
+
+@pytest.mark.parametrize("margin", [1, 9])
+def test_a_frame_of_void_excuses_no_box_inside_it(tmp_path, margin):
+    found = evaluated(
+        evaluator(tmp_path, [[0, 1], [0, 0]], frame=margin), [squares((24, 1, 0.5)), squares((44, 1, 0.9))]
+    )
+    assert found.box_ap == found.mask_ap == 0.5
 
 
 def test_detections_of_a_class_that_the_data_lacks_are_mistakes(tmp_path):
@@ -100,3 +108,11 @@ def test_a_paired_bootstrap_tells_a_steady_gain_from_luck(tmp_path):
     assert better["per_class"]["a"]["interval"] == pytest.approx([0.495, 0.495], abs=0.001)
     assert better["per_class"]["b"]["verdict"] == TOO_FEW
     assert first["score"] == pytest.approx(evaluated(scorer, runs[0]).mask_ap)
+
+
+@pytest.mark.parametrize("images", [6, 12, 30])
+def test_equal_models_seem_to_differ_about_one_time_in_twenty(images):
+    random = np.random.default_rng(0)
+    weights = np.vstack((np.ones(images), random.multinomial(images, np.full(images, 1 / images), 1000))) / images
+    verdicts = [_difference(weights @ random.normal(size=images), images)["verdict"] for _ in range(1500)]
+    assert 0.03 < np.mean(np.array(verdicts) != UNCLEAR) < 0.075

@@ -68,6 +68,7 @@ def test_an_images_row_counts_shared_pixels_once():
 
 
 GEO_KEYS = [(34735, "H", 12, (1, 1, 0, 2, 1024, 0, 1, 1, 3076, 0, 1, 9001)), (33550, "d", 3, (0.3, 0.2, 0))]
+WEB_MERCATOR = 34735, "H", 16, (1, 1, 0, 3, 1024, 0, 1, 1, 3072, 0, 1, 3857, 3076, 0, 1, 9001)
 
 
 @pytest.mark.parametrize(
@@ -80,6 +81,9 @@ GEO_KEYS = [(34735, "H", 12, (1, 1, 0, 2, 1024, 0, 1, 1, 3076, 0, 1, 9001)), (33
         ({"resolution": (72, 72), "resolutionunit": "inch"}, None),
         ({"imagej": True, "resolution": (0, 0), "metadata": {"unit": "um"}}, None),
         ({"imagej": True}, None),
+        ({"resolution": (28.35, 28.35), "resolutionunit": "centimeter"}, None),
+        ({"imagej": True, "resolution": (72, 72), "metadata": {"unit": "inch"}}, None),
+        ({"extratags": [WEB_MERCATOR, GEO_KEYS[1]]}, None),
     ],
 )
 def test_pixel_sizes(options, wanted, tmp_path):

@@ -1,5 +1,6 @@
 """ImageJ's ROIs: a RoiSet.zip for each picture, or a .roi file for each object."""
 
+import json
 import re
 import zipfile
 from collections import Counter
@@ -24,6 +25,8 @@ from segtrain.structures import Size
 
 MOST_BYTES = 2**28  # of one picture's ROIs, unpacked
 _OWN_WORDS = re.compile(r"(?<![a-z])rois?([ _-]?sets?)?(?![a-z])|roisets?", re.I)
+# `predict` writes this before a ROI's class, as JSON, so that a name such as CD8+ or type-2 is not taken for a counter.
+CLASS_PROPERTY = "segtrain_class: "
 _OUTLINED = ROI_TYPE.POLYGON, ROI_TYPE.FREEHAND, ROI_TYPE.TRACED
 
 
@@ -33,6 +36,7 @@ class RoiFiles(Labels):
     paths: list[str]
     class_field: str | None
     digits_count: bool  # in names, as in CD4 and CD8
+    spelled_out: set[str]  # classes that are known exactly
 
     def files(self) -> list[str]:
         return self.paths
@@ -46,13 +50,14 @@ class RoiFiles(Labels):
         with well_formed(self.path, "a ROI"):
             outlines = list(map(_outlines, rois))
             shapes.require_inside([np.concatenate(own) for own in outlines if own], picture_size, self.path)
-            objects, events = shapes.with_area(self._object(roi, own, picture_size) for roi, own in zip(rois, outlines))
+            known = self.spelled_out | _spelled_out(rois)
+            objects, events = shapes.with_area(self._object(*pair, picture_size, known) for pair in zip(rois, outlines))
         return Drawn(None, objects, events=events)
 
-    def _object(self, roi: ImagejRoi, outlines: list[np.ndarray], size: Size) -> Labelled | None:
+    def _object(self, roi: ImagejRoi, outlines: list[np.ndarray], size: Size, known: set[str]) -> Labelled | None:
         if not outlines:
             return None
-        name = _attributes(roi, self.digits_count).get(self.class_field or "", UNCLASSIFIED)
+        name = _attributes(roi, self.digits_count, known).get(self.class_field or "", UNCLASSIFIED)
         return Labelled(name, codes.even_odd([shapes.filled(points, size) for points in outlines]))
 
 
@@ -67,7 +72,9 @@ def find(tree: Tree, options: DataOptions) -> Listing | None:
     rois, digits_count = [roi for own in sampled for roi in own], any(map(_repeats_a_numbered_name, sampled))
     if rois and all(roi.roitype == ROI_TYPE.RECT and not roi.composite for roi in rois):
         raise BoxesOnly(first)
-    field = shapes.class_field([_attributes(roi, digits_count) for roi in rois], options, first, any_name=False)
+    known = _spelled_out(rois)
+    field = shapes.class_field([_attributes(roi, digits_count, known) for roi in rois], options, first, any_name=False)
+    field = field or ("name" if len(known) > 1 else None)
     listing = Listing("ImageJ ROIs", numbered_classes=True)
     if field:
         listing.decisions.append(f"Classes are from each ROI's {field}.")
@@ -84,7 +91,7 @@ def find(tree: Tree, options: DataOptions) -> Listing | None:
         else:
             paths = sets or paths  # Loose files beside a set are its unpacked copy.
             listing.records.append(
-                Record.of(tree, picture, RoiFiles(paths[0], paths, field, digits_count) if paths else None)
+                Record.of(tree, picture, RoiFiles(paths[0], paths, field, digits_count, known) if paths else None)
             )
     for name in orphans:
         listing.lacks_picture(tree.path(as_paired[name]))
@@ -137,9 +144,19 @@ def _outlines(roi: ImagejRoi) -> list[np.ndarray]:
     return [points] if roi.roitype in _OUTLINED and len(points) else []
 
 
-def _attributes(roi: ImagejRoi, digits_count: bool) -> dict[str, str]:
+def _spelled_out(rois: list[ImagejRoi]) -> set[str]:
+    texts = (text for roi in rois for text in re.findall(f'^{CLASS_PROPERTY}(".*")$', roi.props, re.M))
+    return set(map(json.loads, texts))
+
+
+def _attributes(roi: ImagejRoi, digits_count: bool, known: set[str]) -> dict[str, str]:
     """Its group and its name, less the counter that keeps names apart: `cell-2` is `cell`, and `0012-0345` is none."""
     name = _without_counter(roi.name) if digits_count else re.sub(r"[\d\W_]+$", "", roi.name)
+    # The name still decides, since renaming is how a class is corrected in ImageJ.
+    for classes in (_spelled_out([roi]), known):
+        if fitting := [one for one in classes if re.fullmatch(rf"{re.escape(one)}(-\d+)*", roi.name)]:
+            name = max(fitting, key=len)
+            break
     return {key: str(value) for key, value in (("name", name), ("group", roi.group)) if value}
 
 

@@ -43,7 +43,8 @@ class ObjectMask(Labels):
         ids = codes.read_codes(self.path)
         if reading.smoothed:
             ids = ids._replace(codes=smoothing.sharpened(ids.codes))
-        void = np.isin(ids.codes, (255, codes.VOC_VOID_COLOUR))
+        counts_past_254 = bool((ids.codes == 254).any())  # Then 255 is one more object.
+        void = (ids.codes == codes.VOC_VOID_COLOUR) | ((ids.codes == 255) & (not counts_past_254))
         if self.class_path:
             classes = reading.read(self.class_path).codes
             if classes.shape != ids.size:
