@@ -5,7 +5,7 @@ FROM ${BASE}
 
 # The caches are under /cache and open to all, so that any --user can run the image.
 ENV PIP_BREAK_SYSTEM_PACKAGES=1 PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 \
-    HOME=/tmp USER=segtrain XDG_CACHE_HOME=/cache TORCH_HOME=/cache/torch HF_HOME=/cache/huggingface
+    HOME=/tmp USER=segtrain XDG_CACHE_HOME=/cache
 
 WORKDIR /opt/segtrain
 COPY requirements-docker.txt ./
@@ -18,11 +18,13 @@ COPY segtrain segtrain
 RUN pip install --no-deps .
 
 # --build-arg WEIGHTS=coco (or imagenet) bakes them in, for servers without a network.
+# They then lie under /baked, since a volume at /cache would hide them.
 ARG WEIGHTS=""
-RUN mkdir -p /cache /work/runs \
+ENV TORCH_HOME=${WEIGHTS:+/baked}/cache/torch HF_HOME=${WEIGHTS:+/baked}/cache/huggingface
+RUN mkdir -p /baked /cache /work/runs \
     && if [ -n "$WEIGHTS" ]; then segtrain download "model.weights=$WEIGHTS"; fi \
     && rm -rf /tmp/.[!.]* /tmp/* \
-    && chmod -R a+rwX /cache /work
+    && chmod -R a+rwX /baked /cache /work
 
 USER 1000:1000
 WORKDIR /work

@@ -13,9 +13,10 @@ test: .venv/installed
 	$(BIN)/hadolint Dockerfile
 	$(BIN)/pytest -q
 
-# On a GPU this runs the CUDA tests too. DATA=DIR adds the loading row.
-benchmark: .venv/installed
-	$(BIN)/python benchmarks/engine.py $(DATA)
+# It installs only on a machine that has no torchvision, so it also runs offline. DATA=DIR adds the loading row.
+benchmark:
+	@test -e .venv/installed || $(PYTHON) -c "import torchvision" 2>/dev/null || $(MAKE) .venv/installed
+	$$(test -e .venv/installed && echo $(BIN)/python || echo $(PYTHON)) benchmarks/server.py $(DATA)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -13,8 +13,7 @@ from scenes import NAMES, curved_scenes, scenes, train_tiny, write_classes
 
 from segtrain.checkpoint import Checkpoint
 from segtrain.cli import app, process
-from segtrain.model import weights
-from segtrain.model.build import new_model
+from segtrain.model.parity import random_model
 from segtrain.model.spec import ModelSpec
 
 
@@ -97,12 +96,9 @@ def learned_as_stock(learned, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def pretrained():
-    """An untrained detector on the ImageNet backbone, and its spec. Copy it before changing it."""
+def untrained():
+    """A detector with random weights, and its spec. Copy it before changing it."""
     spec = ModelSpec(
         NAMES, anchor_sizes=(8, 16, 32, 64, 128), proposals=200, test_proposals=60, box_rois=24, max_detections=12
     )
-    torch.manual_seed(0)
-    model = new_model(spec)
-    weights.load_start(model, weights.published("imagenet", spec.name), spec)
-    return model, spec
+    return random_model(spec), spec

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from segtrain.commands.train import first_weights
+from segtrain.commands.train import first_weights, for_start
 from segtrain.config.options import AUTO, Options
 from segtrain.config.run_config import RunConfig
 from segtrain.data.dataset import DataSet
@@ -16,8 +16,7 @@ from segtrain.data.profile import Profile
 from segtrain.data.samples import SampleStream
 from segtrain.data.scan import located
 from segtrain.errors import SegtrainError
-from segtrain.model import weights
-from segtrain.model.spec import STOCK
+from segtrain.model import downloads, weights
 from segtrain.pictures import drawing
 from segtrain.report.dataset_page import GALLERY, PICTURE_SIDE, dataset_page
 from segtrain.runtime.console import log, table
@@ -37,11 +36,12 @@ def check(options: Options) -> dict[str, Any]:
     data = DataSet.of(scan_all(reading), reading)
     choice = options.model.weights
     if choice in (AUTO, *weights.PUBLISHED):  # Nothing is downloaded for a check.
-        is_coco = choice == "coco" or (choice == AUTO and weights.coco_places(options.model.name)[1].exists())
-        trained_heads = STOCK if is_coco else None
+        is_coco = choice == "coco" or (choice == AUTO and downloads.coco_places(options.model.name)[1].exists())
+        trained_heads = weights.coco_heads(options.model.name) if is_coco else None
     else:
         start, history = first_weights(choice, options.model.name)
-        trained_heads, data = start.heads, data.after(history)
+        trained_heads, data = start.named_for(data.all.class_names).heads, data.after(history)
+        options = for_start(options, start)
     hardware = Hardware.of(choose_device(options.device), 1, options)
     folder = output_folder(options.run.dir, "check", data.folders)
     outputs = Outputs(folder, "check", ["dataset.json", "report.html"], data.named_files())

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from segtrain.config.options import AUTO, Options
 from segtrain.errors import SegtrainError
-from segtrain.model import weights
+from segtrain.model import downloads
 from segtrain.runtime.console import log
 
 
@@ -16,7 +16,7 @@ def download(options: Options) -> dict[str, Path]:
     files, faults = {}, []
     for name in ["coco", "imagenet"] if choice == AUTO else [choice]:
         try:
-            files[name] = weights.coco_file(options.model.name) if name == "coco" else weights.imagenet_file()
+            files[name] = downloads.coco_file(options.model.name) if name == "coco" else downloads.imagenet_file()
             log.info(f"{name}: {files[name]}")
         except SegtrainError as error:
             faults.append(str(error))

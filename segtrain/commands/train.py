@@ -14,17 +14,18 @@ from segtrain.commands import results
 from segtrain.config.options import AUTO, LENGTH_KEYS, Options
 from segtrain.config.run_config import RunConfig
 from segtrain.data.catalog import NO_SPLIT
+from segtrain.data.classes import as_named_in
 from segtrain.data.dataset import DataSet, open_data
 from segtrain.data.records import SPLITS
 from segtrain.data.samples import SampleStream
 from segtrain.data.scan import located
 from segtrain.data.splits import NO_HISTORY, History
 from segtrain.errors import SegtrainError
-from segtrain.model import weights
+from segtrain.model import downloads, predictors, weights
 from segtrain.model.build import restored_model
-from segtrain.model.spec import BY_AREA, ModelSpec
-from segtrain.runtime import devices
-from segtrain.runtime.console import duration, log, log_silenced, table
+from segtrain.model.spec import BY_AREA, STOCK, ModelSpec
+from segtrain.runtime import devices, drivers
+from segtrain.runtime.console import duration, log, log_silenced, some, table
 from segtrain.runtime.distributed import World, joined
 from segtrain.runtime.files import write_text
 from segtrain.runtime.outputs import output_folder
@@ -49,7 +50,7 @@ class Run:
 
 
 def train(options: Options, stop: StopRequest | None = None, invocation: Invocation | None = None) -> Run:
-    device, invocation = devices.choose_device(options.device), invocation or Invocation()
+    device, invocation = devices.choose_device(options.device, insist=True), invocation or Invocation()
     with devices.using(device), joined(device) as world, log_silenced(not world.leads), ExitStack() as stack:
         setup = world.from_leader(lambda: _prepare(options, device, world.size, invocation, stack))
         if isinstance(setup, Run):
@@ -65,7 +66,7 @@ def train(options: Options, stop: StopRequest | None = None, invocation: Invocat
 
 def first_weights(choice: str, model_name: str) -> tuple[weights.Start, History]:
     """What `model.weights` stands for, downloaded if need be, and the pictures that it has seen."""
-    choice = weights.settle_choice(choice, model_name)
+    choice = downloads.settle_choice(choice, model_name)
     if choice in weights.PUBLISHED:
         return weights.published(choice, model_name), NO_HISTORY
     path = str(checkpoint_file(choice).resolve())
@@ -75,6 +76,12 @@ def first_weights(choice: str, model_name: str) -> tuple[weights.Start, History]
     saved = Checkpoint.from_content(content, path)
     start = weights.Start(path, saved.weights, saved.spec.frozen_norm, saved.spec.norm_eps, saved.spec)
     return start, saved.data.history("the first weights")
+
+
+def for_start(options: Options, start: weights.Start) -> Options:
+    """Trained heads say which model they are."""
+    model = {"model.name": start.heads.name} if start.heads and options.model.name == STOCK.name else {}
+    return options.updated({"model.weights": start.source} | model)
 
 
 def _prepare(
@@ -100,9 +107,9 @@ def _prepare(
     else:
         data = open_data(options.data)  # before any download, so that a wrong path fails at once
         origin, history = first_weights(options.model.weights, options.model.name)
-        data = data.after(history)
+        origin, data = origin.named_for(data.all.class_names), data.after(history)
         fell_back = options.model.weights == AUTO and origin.source == "imagenet"
-        options = options.updated({"model.weights": origin.source})
+        options = for_start(options, origin)
     options = options.model_copy(update={"data": data.options})
     data.announce()
 
@@ -118,10 +125,13 @@ def _prepare(
             )
             return Run(folder.path, folder.best, metrics)
         log.info(f"Resuming from step {origin.step}.")
-        _announce_device(options, device, ranks, made.seconds * (1 - share_done(origin.progress, config)))
+        done = share_done(origin.progress, config)
+        _announce_device(options, device, ranks, origin.progress.elapsed * (1 - done) / done if done else made.seconds)
         spec, record = origin.spec, origin.data
     else:
         log.info(_origin_line(config))
+        if origin.heads:
+            log.info(_kept_line(origin.heads, data.all.class_names))
         if fell_back:
             log.info("The COCO weights, which learn faster, could not be had; `segtrain download` says why.")
         _announce_device(options, device, ranks, made.seconds)
@@ -226,12 +236,19 @@ def _announce_device(options: Options, device: torch.device, ranks: int, seconds
     where = devices.describe(device) if ranks == 1 else f"{ranks} x {devices.describe(device)}"
     line = f"Training on {where}, for roughly {duration(seconds)}."
     if options.device == AUTO and device.type == "cpu":
-        line += f" No GPU is usable: {devices.why_no_gpu()}."
+        line += f" No GPU is usable: {drivers.why_no_gpu()}."
     log.info(line)
 
 
 def _origin_line(config: RunConfig) -> str:
     return f"First weights: {_ORIGINS.get(config.model.weights, config.model.weights)}."
+
+
+def _kept_line(heads: ModelSpec, class_names: list[str]) -> str:
+    names = as_named_in(class_names, heads.class_names)
+    known = predictors.known_classes(heads, names)
+    kept, new = ([own for own, name in zip(class_names, names) if (name in known) == side] for side in (True, False))
+    return f"Classes kept from them: {some(kept, 12) or 'none'}. New classes: {some(new, 12) or 'none'}."
 
 
 def _publish(trainer: Trainer, best: Best, world: World) -> Run:

@@ -28,6 +28,24 @@ def paired_iou(first: Tensor, second: Tensor) -> Tensor:
     return width * height / (area(first) + area(second) - width * height).clamp(min=1e-6)
 
 
+def touching(first: Tensor, second: Tensor) -> Tensor:
+    """[..., M, 4] and [..., N, 4] to bool [..., M, N]."""
+    a, b = first[..., :, None, :], second[..., None, :, :]
+    return ((a[..., :2] <= b[..., 2:]) & (b[..., :2] <= a[..., 2:])).all(-1)
+
+
+def hull(boxes: Tensor, real: Tensor) -> Tensor:
+    """The box [..., 4] round those of `boxes` [..., N, 4] that are `real` [..., N]. Round none, it touches nothing."""
+    low, high = boxes[..., :2].where(real[..., None], torch.inf), boxes[..., 2:].where(real[..., None], -torch.inf)
+    return torch.cat((low.amin(-2), high.amax(-2)), -1)
+
+
+def in_tiles(values: Tensor, length: int) -> Tensor:
+    """[B, N, ...] to [B, tiles, length, ...], with zeros to fill the last."""
+    filler = values.new_zeros(values.shape[0], -values.shape[1] % length, *values.shape[2:])
+    return torch.cat((values, filler), 1).unflatten(1, (-1, length))
+
+
 def grown(boxes: Tensor, margin: float) -> Tensor:
     """By that share of their width and height, on each side."""
     extra = margin * (boxes[..., 2:] - boxes[..., :2])

@@ -8,7 +8,6 @@ from torch.nn import functional as F
 from torchvision.models.detection import MaskRCNN
 
 from segtrain.batch import Batch
-from segtrain.errors import SegtrainError
 from segtrain.model import boxes as box_ops
 from segtrain.model import heads, mask_geometry, outline, rpn
 from segtrain.model.backbone import FoldedBackbone
@@ -30,9 +29,14 @@ class Features(NamedTuple):
 class FastEngine(Engine):
     def __init__(self, model: MaskRCNN, spec: ModelSpec, like_gpu: bool | None = None) -> None:
         """`like_gpu` takes a GPU's path, with batched NMS and few shapes, on any device."""
-        if spec.name != "maskrcnn_resnet50_fpn":
-            raise SegtrainError(f"The fast engine does not cover {spec.name}. Set model.engine=torchvision.")
         super().__init__(model.to(memory_format=torch.channels_last), spec)
+        # These are used as matrices, so their gradients come in the usual order. DDP wants weights to match.
+        for layer in (
+            model.rpn.head.cls_logits,
+            model.rpn.head.bbox_pred,
+            model.roi_heads.mask_predictor.mask_fcn_logits,
+        ):
+            layer.to(memory_format=torch.contiguous_format)
         self.like_gpu = self.device.type != "cpu" if like_gpu is None else like_gpu
         self.backbone = FoldedBackbone(model.backbone)
         self.rpn_settings = rpn.Settings.of(model.rpn, self.device)
@@ -74,14 +78,17 @@ class FastEngine(Engine):
             layout=batch.mask_layout[image, chosen.truth[image, slot]],
             pixels=batch.mask_pixels,
         )
+        patch_taps = pyramid.patch_taps(
+            sampled.index.flatten() // rpn.RATIOS, _image_of(sampled.index), len(region.head.conv)
+        )
         patches, for_boxes, for_masks = pyramid.gather(
-            pyramid.patch_taps(sampled.index.flatten() // rpn.RATIOS, _image_of(sampled.index)),
+            patch_taps,
             pyramid.roi_taps(rois.flatten(0, 1), _image_of(labels), heads.BOX_BINS),
             pyramid.roi_taps(truth.rois, image, spec.mask_pool),
         )
         losses = self._box_losses(for_boxes, chosen, rois, true_boxes, labels)
         losses |= self._mask_losses(for_masks, truth, labels[image, slot], features.maps)
-        losses |= rpn.losses(region, patches, sampled, anchors, batch.boxes)
+        losses |= rpn.losses(region, patches, patch_taps.weights, sampled, anchors, batch.boxes)
         if features.maps:
             losses["loss_semantic"] = outline.semantic_loss(self.outline_head.semantic(pyramid.levels), batch)
         if features.maps and spec.pixel_labels:
@@ -93,7 +100,7 @@ class FastEngine(Engine):
     ) -> dict[str, Tensor]:
         """For `rois` and their `true_boxes` [B, S, 4], with `labels` [B, S] that are 0 for background."""
         roi_heads, weights = self.model.roi_heads, self.model.roi_heads.box_coder.weights
-        hidden = heads.box_features(roi_heads, pooled)
+        hidden = heads.box_features(roi_heads, pooled, chosen.used.flatten())
         deltas = heads.box_deltas(roi_heads, hidden, labels.flatten()).view_as(rois)
         losses, fit = {"loss_box_reg": chosen.box_loss(deltas, box_ops.encode(true_boxes, rois, weights))}, None
         if self.spec.quality_scores:
@@ -106,7 +113,7 @@ class FastEngine(Engine):
         self, pooled: Tensor, truth: mask_geometry.RoiTruth, labels: Tensor, maps: outline.Maps | None
     ) -> dict[str, Tensor]:
         """RoIs whose `labels` [R] are 0 are idle."""
-        hidden = heads.mask_features(self.model.roi_heads, pooled)
+        hidden = heads.mask_features(self.model.roi_heads, pooled, labels > 0)
         logits = heads.mask_logits(self.model.roi_heads.mask_predictor.mask_fcn_logits, hidden, labels)
         wanted = mask_geometry.targets(truth, logits.shape[1])
         each = {"loss_mask": F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean((1, 2))}

@@ -43,9 +43,8 @@ class FastNetwork(nn.Module):
         self.rpn_predictor = freezer.layer(*rpn.predictor(region))
         self.rpn_settings = rpn.Settings.of(region, self.device)
 
-        # The box head of v1 is two linear layers, and that of v2 is convolutions and one linear layer.
-        first, *others = (layer for layer in roi_heads.box_head.children() if isinstance(layer, nn.Linear))
-        self.box_convs = freezer.blocks(one for one in roi_heads.box_head.children() if isinstance(one, nn.Sequential))
+        blocks, (first, *others) = heads.box_layers(roi_heads)
+        self.box_convs = freezer.blocks(blocks)
         self.box_head = nn.Sequential(freezer.linear(first, heads.BOX_BINS), *map(freezer.linear, others))
         self.box_predictor = copy.deepcopy(roi_heads.box_predictor).float()  # so that scores do not tie
         self.box_weights, self.nms_threshold = roi_heads.box_coder.weights, roi_heads.nms_thresh

@@ -1,4 +1,4 @@
-"""Choosing the anchors and RoIs that a step trains on, for a whole batch and with no host read."""
+"""Choosing the anchors and RoIs that a step trains on, for a whole batch at once."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,8 @@ from segtrain.batch import IGNORE_STRIDE, Batch
 from segtrain.model import boxes as box_ops
 
 PAIRS_AT_ONCE = 2**22  # IoUs held for each image
+ANCHOR_TILE = 48  # anchors in a row, which lie side by side
+OBJECT_BITS = 32  # below an IoU's own, in a number that holds both
 JITTERED_COPIES, JITTER = 2, (0.04, 0.18)  # of each true box; the spread of its edges, as shares of its sides
 
 
@@ -41,13 +43,19 @@ def choose(
     shuffle: bool,
     balanced: bool = False,
 ) -> Chosen:
-    """Match `candidates` [B or 1, N, 4], of which `real` [B, N] are not padding, and sample as stock does.
+    """Match `candidates` to the truth, and sample as stock does.
+
+    They are anchors [1, N, 4]; or RoIs [B, N, 4], of which `real` [B, N] are not padding.
 
     Without `shuffle` the first candidates are taken, which lets another implementation take the same.
     With `balanced`, the positives of a large object or a common class do not crowd the others out.
     """
-    best, truth, closest = _match(candidates, batch.boxes, matcher.allow_low_quality_matches)
-    positive = (best >= matcher.high_threshold) | closest
+    if real is None:
+        best, truth, closest = match_anchors(candidates[0], batch.boxes)
+        positive = (best >= matcher.high_threshold) | closest
+    else:
+        best, truth = _match_rois(candidates, batch.boxes)
+        positive = best >= matcher.high_threshold
     negative = (best < matcher.low_threshold) & ~positive
     if batch.ignored is not None:
         negative &= ~on_ignored(candidates, batch.ignored)
@@ -64,6 +72,38 @@ def choose(
     priority = keys.masked_fill(~negative, -1).scatter_reduce(1, winners, torch.where(top < 0, top, top + 2), "amax")
     priority, index = priority.topk(min(slots, count))
     return Chosen(index, truth.gather(1, index), priority >= 2, priority >= 0)
+
+
+def match_anchors(anchors: Tensor, truth: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For `anchors` [N, 4] and `truth` [B, G, 4], three of [B, N]: each anchor's best IoU, the first object that gives
+    it, and whether no anchor fits some object better.
+
+    An object meets only the tiles of anchors that it touches. It takes one host read to list those.
+    """
+    images, objects, _ = truth.shape
+    (tiles,) = box_ops.in_tiles(anchors[None], ANCHOR_TILE)
+    edges = tiles.movedim(-1, 0).contiguous()  # [4, tiles, ANCHOR_TILE], as `iou` works on them
+    image, which, tile = box_ops.touching(truth, box_ops.hull(tiles, box_ops.area(tiles) > 0)).nonzero().unbind(1)
+    owner, row = image * objects + which, image * len(tiles) + tile
+
+    # The bits of floats from 0 up sort as they do. With the object's number below them, one maximum finds both.
+    packed = row.new_full((images * len(tiles), ANCHOR_TILE), objects - 1)
+    tops, are_top = [], []
+    for part in zip(*(values.split(images * PAIRS_AT_ONCE // ANCHOR_TILE) for values in (owner, tile, row))):
+        own_objects, own_tiles, own_rows = part
+        ious = box_ops.iou(truth.flatten(0, 1)[own_objects, None], edges[:, own_tiles].movedim(0, -1))[:, 0]
+        both = torch.add(objects - 1 - own_objects[:, None] % objects, ious.view(torch.int32), alpha=2**OBJECT_BITS)
+        packed.scatter_reduce_(0, own_rows[:, None].expand_as(both), both, "amax")
+        tops.append(ious.amax(1))
+        are_top.append(ious == tops[-1][:, None])
+
+    # The floor keeps padding, whose IoUs all tie at 0, from claiming anchors.
+    top = torch.cat(tops)
+    best_of_object = truth.new_full((images * objects,), 1e-12).scatter_reduce(0, owner, top, "amax")
+    is_closest = torch.cat(are_top) & (top == best_of_object[owner])[:, None]
+    closest = torch.zeros_like(packed, dtype=torch.int32).index_add_(0, row, is_closest.int()) > 0
+    packed, closest = (values.view(images, -1)[:, : len(anchors)] for values in (packed, closest))
+    return (packed >> OBJECT_BITS).int().view(torch.float32), objects - 1 - packed % 2**OBJECT_BITS, closest
 
 
 def with_true_boxes(proposals: Tensor, real: Tensor, batch: Batch, jittered: bool) -> tuple[Tensor, Tensor]:
@@ -101,17 +141,11 @@ def _crowding(truth: Tensor, positive: Tensor, labels: Tensor) -> Tensor:
     return (positives * classmates).clamp(min=1).sqrt().gather(1, truth)
 
 
-def _match(candidates: Tensor, truth: Tensor, find_closest: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """For each candidate: its best IoU, the object that gives it, and whether no candidate fits some object better."""
-    best = truth.new_zeros(len(truth), candidates.shape[1])
-    index, closest = torch.zeros_like(best, dtype=torch.int64), torch.zeros_like(best, dtype=torch.bool)
-    step = max(1, PAIRS_AT_ONCE // candidates.shape[1])
+def _match_rois(rois: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
+    """For each RoI: its best IoU, and the first object that gives it."""
+    best = torch.zeros_like(rois[..., 0])
+    index, step = torch.zeros_like(best, dtype=torch.int64), max(1, PAIRS_AT_ONCE // rois.shape[1])
     for first in range(0, truth.shape[1], step):
-        overlaps = box_ops.iou(truth[:, first : first + step], candidates)
-        value, which = overlaps.max(1)
+        value, which = box_ops.iou(truth[:, first : first + step], rois).max(1)
         index, best = torch.where(value > best, which + first, index), torch.maximum(value, best)
-        if find_closest:
-            # The floor keeps padding, whose IoUs all tie at 0, from claiming every anchor.
-            floor = overlaps.amax(2, keepdim=True).clamp_(min=1e-12)
-            closest |= overlaps.sub_(floor).amax(1) >= 0
-    return best, index, closest
+    return best, index

@@ -7,8 +7,10 @@ from torchvision.ops import batched_nms, nms
 from segtrain.model import boxes as box_ops
 from segtrain.runtime.devices import autocast
 
-ROWS_AT_ONCE = 512
-LONGEST_MATRIX = 4096  # past this many boxes in a list, their pairs take too much memory
+TILE, TILE_PAIRS_AT_ONCE = 64, 4096  # boxes in a tile
+LONGEST_MATRIX = 4096  # past this many boxes in a list, their pairs could take too much memory
+FIRST_ROUNDS = 12  # Lists of proposals need 4 to 14.
+CORE_SLACK = 1.05  # for rounding
 
 
 def survivors(boxes: Tensor, real: Tensor, threshold: float, batched: bool) -> Tensor:
@@ -37,20 +39,51 @@ def within_groups(boxes: Tensor, scores: Tensor, groups: Tensor, sizes: Tensor, 
 def _by_fixed_point(boxes: Tensor, real: Tensor, threshold: float) -> Tensor:
     """A box is kept if no kept box before it overlaps it. After n rounds of that rule, chains of n boxes are right.
 
-    It takes a host read to know that nothing changes any more, so each read follows four times the rounds
-    of the one before: at most 5 reads for any input, and usually one.
+    Each list is sorted from left to right and cut into tiles, and only tiles that lie near each other are compared.
     """
     lists, length = real.shape
+    rank = (boxes[..., 0] + boxes[..., 2]).where(real, torch.inf).argsort(1)
+    tiles, usable, ranks = (
+        box_ops.in_tiles(values, TILE) for values in (box_ops.take(boxes, rank), real.gather(1, rank), rank)
+    )
+    near = _near_tiles(tiles, usable, threshold)
+    tiles, usable, ranks = tiles.flatten(0, 1), usable.flatten(0, 1), ranks.flatten(0, 1)
+
     dtype = torch.float16 if boxes.is_cuda else torch.float32  # a sum of ones is zero or not in any precision
-    suppresses = boxes.new_zeros(lists, length, length, dtype=dtype)
-    for first in range(0, length, ROWS_AT_ONCE):
-        rows = slice(first, first + ROWS_AT_ONCE)
-        suppresses[:, rows, first:] = (box_ops.iou(boxes[:, rows], boxes[:, first:]) > threshold).triu_(1)
-    keep, rounds = real, 16
-    with autocast(boxes.device, torch.float32):
+    suppresses = boxes.new_empty(len(near), 2, TILE, TILE, dtype=dtype)  # from each of a pair's tiles to the other
+    for pairs, own in zip(near.split(TILE_PAIRS_AT_ONCE), suppresses.split(TILE_PAIRS_AT_ONCE)):
+        first, second = pairs.unbind(1)
+        overlaps = box_ops.iou(tiles[first], tiles[second]) > threshold
+        own[:, 0] = overlaps & (ranks[first, :, None] < ranks[second, None, :])
+        own[:, 1] = (overlaps & (ranks[first, :, None] > ranks[second, None, :])).mT
+    keep = _settled(usable, suppresses.flatten(0, 1), near.flatten(), near.flip(1).flatten())
+    return torch.empty_like(real).scatter_(1, rank, keep.view(lists, -1)[:, :length])
+
+
+def _near_tiles(tiles: Tensor, real: Tensor, threshold: float) -> Tensor:
+    """The pairs [P, 2] of `tiles` [L, T, TILE, 4], counted through all lists, in which an IoU may pass the threshold.
+
+    If two boxes' IoU passes t, so does that of their sides. Then their *cores* touch: the middle (1 - t) / (1 + t).
+    """
+    core = CORE_SLACK * (1 - threshold) / (1 + threshold)
+    hulls = box_ops.hull(box_ops.grown(tiles, (core - 1) / 2), real)
+    found = box_ops.touching(hulls, hulls).triu().nonzero()
+    return found[:, :1] * tiles.shape[1] + found[:, 1:]
+
+
+def _settled(real: Tensor, suppresses: Tensor, source: Tensor, target: Tensor) -> Tensor:
+    """The kept boxes [tiles, TILE], where `suppresses` [P, TILE, TILE] leads from tile `source` [P] to `target` [P].
+
+    It takes a host read to know that nothing changes any more, so each further read follows half as many rounds again.
+    """
+    keep, done, rounds = real, 0, FIRST_ROUNDS
+    nothing = torch.zeros_like(real, dtype=suppresses.dtype)
+    with autocast(real.device, torch.float32):
         while True:
             for _ in range(rounds):
-                before, keep = keep, real & (keep[:, None].to(dtype).bmm(suppresses)[:, 0] == 0)
+                hits = keep[source, None].to(suppresses.dtype).bmm(suppresses)[:, 0]
+                before, keep = keep, real & (nothing.index_add(0, target, hits) == 0)
             if not (before != keep).any():
                 return keep
-            rounds *= 4
+            done += rounds
+            rounds = done // 2

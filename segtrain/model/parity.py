@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,21 +14,21 @@ from torchvision.models.detection import MaskRCNN
 from torchvision.ops import roi_align
 
 from segtrain.batch import Batch, Sample
-from segtrain.errors import SegtrainError
+from segtrain.model.build import new_model
 from segtrain.model.fast import FastEngine
 from segtrain.model.spec import ModelSpec
 from segtrain.model.stock import StockEngine, StockRoIHeads, StockRpn
 from segtrain.runtime.devices import autocast
 from segtrain.structures import Instances, Mask, Size
 
-# What the check at the start of a run allows, as shares of stock's values.
-LOSS_TOLERANCE, GRADIENT_TOLERANCE, AMP_TOLERANCE = 0.02, 0.1, 0.25
+RESIDUAL_GAIN = 0.2
 
 
 @dataclass(frozen=True)
 class Step:
     losses: dict[str, float]
     gradients: dict[str, Tensor]
+    proposals: list[Tensor]  # [P, 4] for each image
 
     def gradient_error(self, oracle: "Step") -> float:
         """The length of the difference of all gradients, over the length of the oracle's."""
@@ -48,7 +47,7 @@ def both_steps(
         features = fast.features(batch)
         proposals, real = fast.propose(batch, features.pyramid, spec.proposals)
         losses = fast.losses(batch, features, proposals, real, shuffle=False)
-    ours = _step(fast.model, losses)
+    ours = _step(fast.model, losses, [boxes[keep] for boxes, keep in zip(proposals, real)])
 
     stock = StockEngine(copy.deepcopy(model), spec).train()
     rpn = StockRpn(stock.model.rpn, spec.proposals, batch.ignored)
@@ -57,31 +56,20 @@ def both_steps(
         stage.fg_bg_sampler = _FirstSampler(
             stage.fg_bg_sampler.batch_size_per_image, stage.fg_bg_sampler.positive_fraction
         )
-    same_proposals = [boxes[keep] for boxes, keep in zip(proposals, real)]
-    _, losses = stock.run(batch, rpn, heads, batch.stock_targets(), same_proposals)
-    return ours, _step(stock.model, losses)
+    own_proposals: list[Tensor] = []
+    rpn.register_forward_hook(lambda _rpn, _inputs, output: own_proposals.extend(output[0]))
+    _, losses = stock.run(batch, rpn, heads, batch.stock_targets(), ours.proposals)
+    return ours, _step(stock.model, losses, own_proposals)
 
 
-def check_engine(model: MaskRCNN, spec: ModelSpec, dtype: torch.dtype) -> None:
-    """Stop unless the fast engine agrees with stock on this device: closely in float32, roughly in `dtype`."""
-    device = next(model.parameters()).device
-    sample = partial(random_sample, classes=len(spec.class_names), depth=spec.preprocess.depth)
-    batch = Batch.of([sample((192, 256), 6, seed=0), sample((224, 160), 3, seed=1)]).to(device)
-    with without_tf32():
-        ours, stock = both_steps(model, spec, batch)
-        errors = {name: abs(ours.losses[name] - loss) / (abs(loss) + 0.01) for name, loss in stock.losses.items()}
-        faults = [name for name, error in errors.items() if not error < LOSS_TOLERANCE]
-        if not ours.gradient_error(stock) < GRADIENT_TOLERANCE:
-            faults.append("the gradients")
-        if dtype != torch.float32:
-            ours, stock = both_steps(model, spec, batch, dtype)
-            if not abs(sum(ours.losses.values()) / sum(stock.losses.values()) - 1) < AMP_TOLERANCE:
-                faults.append(f"the loss in {dtype}")
-    if faults:
-        raise SegtrainError(
-            f"On this device the fast engine differs from stock torchvision in {', '.join(faults)}. "
-            "Set model.engine=torchvision."
-        )
+def random_model(spec: ModelSpec) -> MaskRCNN:
+    """The same weights each time. Weak residuals keep them from overflowing, and from magnifying rounding errors."""
+    torch.manual_seed(0)
+    model = new_model(spec)
+    for name, values in model.state_dict().items():
+        if name.endswith("bn3.weight"):
+            values.fill_(RESIDUAL_GAIN)
+    return model
 
 
 def random_sample(size: Size, objects: int, classes: int, seed: int, largest: float = 0.5, depth: int = 3) -> Sample:
@@ -97,10 +85,10 @@ def random_sample(size: Size, objects: int, classes: int, seed: int, largest: fl
     return Sample(image, Instances.from_masks(masks, random.integers(1, classes + 1, objects)), size)
 
 
-def _step(model: MaskRCNN, losses: dict[str, Tensor]) -> Step:
+def _step(model: MaskRCNN, losses: dict[str, Tensor], proposals: list[Tensor]) -> Step:
     torch.stack(list(losses.values())).sum().backward()
     gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
-    return Step({name: loss.item() for name, loss in losses.items()}, gradients)
+    return Step({name: loss.item() for name, loss in losses.items()}, gradients, proposals)
 
 
 @dataclass(frozen=True)

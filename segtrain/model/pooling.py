@@ -52,11 +52,11 @@ class Pyramid:
         (pooled,) = self.gather(self.roi_taps(boxes, image, bins))
         return pooled.permute(0, 3, 1, 2)
 
-    def patch_taps(self, pixel: Tensor, image: Tensor) -> Taps:
-        """The zero-padded 3 x 3 patch round each of an image's pixels [R], as taps [R, 3, 3, 1]."""
+    def patch_taps(self, pixel: Tensor, image: Tensor, reach: int) -> Taps:
+        """The zero-padded patch round each of an image's pixels [R], as taps [R, S, S, 1], with S = 2 * reach + 1."""
         level = (pixel[:, None] >= self.layout[1:, 0]).sum(1)
         start, height, width = self.layout[level].unbind(1)
-        around = torch.arange(-1, 2, device=pixel.device)[:, None]
+        around = torch.arange(-reach, reach + 1, device=pixel.device)[:, None]
         y, x = ((pixel - start) // width)[:, None, None] + around, ((pixel - start) % width)[:, None, None] + around
         rows, columns = zero_padded(y, 1.0, height[:, None, None]), zero_padded(x, 1.0, width[:, None, None])
         return grid_taps(image * self.pixels + start, width, rows, columns)

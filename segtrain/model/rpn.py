@@ -44,8 +44,8 @@ def anchors(cell_anchors: Tensor, grids: Grids) -> Tensor:
 @torch.no_grad()
 def dense_outputs(rpn: RegionProposalNetwork, levels: Sequence[Tensor]) -> list[Tensor]:
     """For each level, float32 [B, h, w, 15]: at each pixel 3 logits, and then 3 x 4 deltas."""
-    conv, (weight, bias) = rpn.head.conv[0][0], predictor(rpn)
-    return [F.conv2d(conv(level).relu_(), weight, bias).permute(0, 2, 3, 1).float() for level in levels]
+    weight, bias = predictor(rpn)
+    return [F.conv2d(rpn.head.conv(level), weight, bias).permute(0, 2, 3, 1).float() for level in levels]
 
 
 def propose(
@@ -89,11 +89,18 @@ def propose(
 
 
 def losses(
-    rpn: RegionProposalNetwork, patches: Tensor, chosen: Chosen, all_anchors: Tensor, truth: Tensor
+    rpn: RegionProposalNetwork, patches: Tensor, inside: Tensor, chosen: Chosen, all_anchors: Tensor, truth: Tensor
 ) -> dict[str, Tensor]:
-    """Both RPN losses, from the patches [B * S, 3, 3, C] round the chosen anchors and true boxes [B, G, 4]."""
-    conv, (weight, bias) = rpn.head.conv[0][0], predictor(rpn)
-    hidden = linear(patches.flatten(1), conv.weight.permute(0, 2, 3, 1).flatten(1), conv.bias).relu()
+    """Both RPN losses, from true boxes [B, G, 4] and the patches [B * S, P, P, C] round the chosen anchors.
+
+    Each convolution takes a ring off the patches. The next sees zeros where they are not `inside` [B * S, P, P, 1].
+    """
+    *earlier, last = (block[0] for block in rpn.head.conv)
+    for conv in earlier:
+        inside = inside[:, 1:-1, 1:-1]
+        patches = F.conv2d(patches.permute(0, 3, 1, 2), conv.weight, conv.bias).relu().permute(0, 2, 3, 1) * inside
+    hidden = linear(patches.flatten(1), last.weight.permute(0, 2, 3, 1).flatten(1), last.bias).relu()
+    weight, bias = predictor(rpn)
     output = F.linear(hidden, weight.flatten(1), bias).float()
     ratio = (chosen.index % RATIOS).view(-1, 1)
     logits = output.gather(1, ratio).view_as(chosen.index)

@@ -7,6 +7,7 @@ from segtrain.batch import NO_MAPS, WantedMaps
 from segtrain.pictures.preprocess import Preprocess
 from segtrain.structures import Resize, round_up
 
+V2 = "maskrcnn_resnet50_fpn_v2"
 STOCK_PROPOSALS, STOCK_DETECTIONS, STOCK_MASK_POOL = 1000, 100, 14
 LOWEST_SCORE = 0.05  # stock torchvision's, and what AP is measured down to
 PROPOSALS_PER_DETECTION = 3

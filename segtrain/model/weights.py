@@ -1,10 +1,5 @@
 """Where a run's first weights come from."""
 
-import http.client
-import socket
-import threading
-import urllib.error
-import urllib.request
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -12,23 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torchvision.models import get_model_weights
 from torchvision.models.detection import MaskRCNN
 
-from segtrain.errors import BadFile, OutOfMemory, SegtrainError
-from segtrain.model import outline
-from segtrain.model.spec import STOCK, ModelSpec
-from segtrain.pictures.preprocess import RGB
-from segtrain.runtime.console import log, some
+from segtrain.errors import BadFile, OutOfMemory
+from segtrain.model import downloads, outline, predictors
+from segtrain.model.spec import STOCK, V2, ModelSpec
+from segtrain.pictures.preprocess import RGB, Preprocess
+from segtrain.runtime.console import some
+from segtrain.structures import Resize
 
-IMAGENET_REPO = "timm/resnet50.tv_in1k"  # torchvision's ResNet-50, key for key
 PUBLISHED = "coco", "imagenet", "none"  # the starts that are not files
 FIRST_CONV = "backbone.body.conv1.weight"
-ANSWER_SECONDS = 5
-_CLASS_LAYERS = ("roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits.")
-_OUTLINE, _CLASS_MAPS, _SEMANTIC = (f"{outline.NAME}.{layer}" for layer in ("", "to_classes.", "to_semantic."))
-_OFFLINE = "Run `segtrain download` where there is a network and copy the caches over, or set model.weights=FILE."
+ONLY_IN_V2 = "rpn.head.conv.1.0.weight"
 
 
 @dataclass(frozen=True)
@@ -39,87 +31,68 @@ class Start:
     weights: dict[str, Tensor] = field(default_factory=dict)
     frozen_norm: bool = True
     norm_eps: float = 1e-5
-    spec: ModelSpec | None = None  # if it is a segtrain checkpoint
-    mask_settings: dict[str, Any] = field(default_factory=dict)  # that segtrain's export for torchvision records
+    heads: ModelSpec | None = None  # what its heads were trained as, if it has any; they may lack class names
 
     @property
     def channels(self) -> int | None:
         return self.weights[FIRST_CONV].shape[1] if FIRST_CONV in self.weights else None
 
-    @property
-    def has_heads(self) -> bool:
-        return any(key.startswith("roi_heads.") for key in self.weights)
+    def named_for(self, class_names: list[str]) -> "Start":
+        """A plain state dict names no classes. They are taken for the data's, or COCO's, if there are as many."""
+        if not self.heads or self.heads.class_names or predictors.SCORES not in self.weights:
+            return self
+        count = len(self.weights[predictors.SCORES]) - 1
+        names = next((own for own in (class_names, coco_heads(self.heads.name).class_names) if len(own) == count), [])
+        return replace(self, heads=replace(self.heads, class_names=names))
 
-    @property
-    def heads(self) -> ModelSpec | None:
-        """What its heads were trained as, if it has any."""
-        return (self.spec or replace(STOCK, **self.mask_settings)) if self.has_heads else None
 
-
-def settle_choice(choice: str, model_name: str) -> str:
-    """Download what `model.weights` asks for, and say what `auto` comes to. Only `auto` falls back."""
-    if choice in ("auto", "coco"):
-        try:
-            coco_file(model_name)
-            return "coco"
-        except SegtrainError:
-            if choice == "coco":
-                raise
-    if choice in ("auto", "imagenet"):
-        imagenet_file()
-        return "imagenet"
-    return choice
+def coco_heads(model_name: str) -> ModelSpec:
+    _background, *names = get_model_weights(model_name)["COCO_V1"].meta["categories"]
+    return ModelSpec(names, model_name)
 
 
 def published(choice: str, model_name: str) -> Start:
     """The start for `coco`, `imagenet` or `none`."""
     if choice == "coco":
-        weights = read_tensors(coco_file(model_name))
-        return Start("coco", weights, norm_eps=0.0 if model_name == "maskrcnn_resnet50_fpn" else 1e-5)
+        weights = read_tensors(downloads.coco_file(model_name))
+        return Start("coco", weights, norm_eps=1e-5 if model_name == V2 else 0.0, heads=coco_heads(model_name))
     if choice == "imagenet":
-        return from_state_dict("imagenet", read_tensors(imagenet_file()))
+        return from_state_dict("imagenet", read_tensors(downloads.imagenet_file()))
     return Start("none", frozen_norm=False)
 
 
-def from_state_dict(source: str, weights: Any) -> Start:
+def from_state_dict(source: str, content: Any) -> Start:
     """The start for a Mask R-CNN's state dict, or a ResNet-50's, bare or inside another trainer's checkpoint."""
-    mask_settings = {}
-    if isinstance(weights, Mapping):
-        mask_settings = {key: weights[key] for key in ("mask_pool", "mask_margin") if key in weights}
-        weights = next((weights[key] for key in ("model", "state_dict", "model_state_dict") if key in weights), weights)
+    weights = content
+    if isinstance(content, Mapping):
+        weights = next((content[key] for key in ("model", "state_dict", "model_state_dict") if key in content), content)
     if not isinstance(weights, Mapping) or not weights or not all(isinstance(v, Tensor) for v in weights.values()):
         raise BadFile(source, "is neither a segtrain checkpoint nor a state dict. Give one of those as model.weights.")
     weights = {key.removeprefix("module."): value for key, value in weights.items()}
     if "conv1.weight" in weights:
         weights = {f"backbone.body.{key}": value for key, value in weights.items() if not key.startswith("fc.")}
-    return Start(source, weights, mask_settings=mask_settings)
+    if not any(key.startswith("roi_heads.") for key in weights):
+        return Start(source, weights)
+    heads = replace(STOCK, name=V2 if ONLY_IN_V2 in weights else STOCK.name)
+    if "architecture" in content and "anchors" in content:
+        return Start(source, weights | content.get("outline", {}), heads=_as_exported(heads, content))
+    return Start(source, weights, heads=heads)
 
 
-def load_start(model: MaskRCNN, start: Start, spec: ModelSpec) -> None:
-    """Put `start` into a new model. Predictors for other classes, and an outline head it lacks, stay as they are."""
+def load_start(model: MaskRCNN, start: Start, spec: ModelSpec, names_in_start: list[str]) -> None:
+    """Put `start` into a new model, whose classes it calls `names_in_start`. An outline head may stay new."""
     if start.source == "none":
         return
-    weights, own = dict(start.weights), model.state_dict()
-    logits = "roi_heads.box_predictor.cls_score.weight"
-    same_count = logits in weights and weights[logits].shape == own[logits].shape
-    same_classes = start.spec is None or start.spec.class_names == spec.class_names
-    left_out: tuple[str, ...] = ()
-    if start.source == "coco" or not same_count or not same_classes:
-        left_out += (*_CLASS_LAYERS, _CLASS_MAPS, _SEMANTIC)
-    if start.spec and start.spec.pixel_labels != spec.pixel_labels:
-        left_out += (_CLASS_MAPS,)
-    if not spec.outline_head:
-        left_out += (_OUTLINE,)
-    weights = {key: value for key, value in weights.items() if not key.startswith(left_out)}
+    weights = {key: value for key, value in start.weights.items() if spec.outline_head or not _is_outline(key)}
     remedy = f"does not fit {type(model).__name__} as chosen by model=. Check model= and model.weights."
     try:
+        if start.heads:
+            weights = predictors.for_classes(weights, start.heads, model.state_dict(), spec, names_in_start)
         missing, unexpected = model.load_state_dict(weights, strict=False)
     except RuntimeError:
         raise BadFile(start.source, f"has layers of other shapes, so it {remedy}") from None
-    needed = "" if start.has_heads else "backbone.body."
-    may_be_new = *_CLASS_LAYERS, _OUTLINE
-    wrong = unexpected + [key for key in missing if key.startswith(needed) and not key.startswith(may_be_new)]
-    if wrong:
+    needed = [key for key in missing if start.heads or key.startswith("backbone.body.")]
+    if wrong := unexpected + [key for key in needed if not _is_outline(key) and not key.startswith(predictors.LAYERS)]:
         raise BadFile(start.source, f"differs in {some(wrong)}, so it {remedy}")
 
 
@@ -136,15 +109,6 @@ def with_channels(start: Start, shares: list[float]) -> Start:
         best = sorted(sorted(range(len(shares)), key=lambda channel: -shares[channel])[:RGB])
         widened[:, best] += (weight - brightness / RGB) * RGB * min(shares[channel] for channel in best)
     return replace(start, weights=start.weights | {FIRST_CONV: widened})
-
-
-def quieten_predictors(model: MaskRCNN) -> None:
-    """Start the class layers near zero. Stock's mask predictor spends its first steps undoing a loss above 3."""
-    heads = model.roi_heads
-    layers = heads.box_predictor.cls_score, heads.box_predictor.bbox_pred, heads.mask_predictor.mask_fcn_logits
-    for layer, std in zip(layers, (0.01, 0.001, 0.001)):
-        nn.init.normal_(layer.weight, std=std)
-        nn.init.zeros_(layer.bias)
 
 
 def read_tensors(path: str | Path) -> Any:
@@ -166,6 +130,24 @@ def read_tensors(path: str | Path) -> Any:
         ) from None
 
 
+def _is_outline(key: str) -> bool:
+    return key.startswith(f"{outline.NAME}.")
+
+
+def _as_exported(heads: ModelSpec, content: Mapping[str, Any]) -> ModelSpec:
+    """With what segtrain's own export for torchvision records."""
+    return replace(
+        heads,
+        class_names=content["class_names"],
+        anchor_sizes=tuple(size for (size,) in content["anchors"]["sizes"]),
+        anchor_ratios=tuple(content["anchors"]["aspect_ratios"][0]),
+        preprocess=Preprocess(Resize(**content["resize"])),
+        outline_head=bool(content.get("outline")),
+        pixel_labels=tuple(content.get("pixel_labels", ())),
+        **{key: content[key] for key in ("mask_pool", "mask_margin") if key in content},
+    )
+
+
 def _check_sums(path: str | Path) -> None:
     """torch.save writes a zip file with a CRC of each tensor, and torch.load does not look at them."""
     with open(path, "rb") as file:
@@ -177,65 +159,3 @@ def _check_sums(path: str | Path) -> None:
                 with archive.open(member) as content:
                     while content.read(2**20):  # zipfile raises at the end of a damaged member
                         pass
-
-
-def coco_places(model_name: str) -> tuple[str, Path]:
-    """Where torchvision publishes the COCO weights, and where it caches them."""
-    url = get_model_weights(model_name)["COCO_V1"].url
-    return url, Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
-
-
-def coco_file(model_name: str) -> Path:
-    url, path = coco_places(model_name)
-    if path.exists():
-        return path
-    if not _answers(url, ANSWER_SECONDS, refusal_counts=False):
-        raise SegtrainError(f"The COCO weights are not in {path.parent}, and {url} cannot be reached. {_OFFLINE}")
-    log.info(f"Downloading the COCO weights to {path}")
-    timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(60)  # torch.hub sets none, and would wait for ever on a stalled download
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        torch.hub.download_url_to_file(url, str(path), hash_prefix=path.stem.rpartition("-")[2])
-    except (OSError, RuntimeError, http.client.HTTPException) as error:
-        raise SegtrainError(f"Downloading {url} to {path.parent} failed ({error}). {_OFFLINE}") from None
-    finally:
-        socket.setdefaulttimeout(timeout)
-    return path
-
-
-def imagenet_file() -> Path:
-    """The ImageNet backbone, in the Hugging Face cache."""
-    import huggingface_hub as hub
-    from huggingface_hub import constants
-
-    cached = hub.try_to_load_from_cache(IMAGENET_REPO, "model.safetensors")
-    if isinstance(cached, str):
-        return Path(cached)
-    url = hub.hf_hub_url(IMAGENET_REPO, "model.safetensors")
-    # There is nothing to fall back to from here, so the hub gets longer.
-    if constants.HF_HUB_OFFLINE or not _answers(constants.ENDPOINT, 4 * ANSWER_SECONDS, refusal_counts=True):
-        raise SegtrainError(f"The ImageNet weights are not in the cache, and {url} cannot be reached. {_OFFLINE}")
-    try:
-        return Path(hub.hf_hub_download(IMAGENET_REPO, "model.safetensors"))
-    except Exception as error:  # Its errors depend on the HTTP library of the version installed.
-        raise SegtrainError(f"Downloading {url} failed ({error}). {_OFFLINE}") from None
-
-
-def _answers(url: str, seconds: float, refusal_counts: bool) -> bool:
-    """Whether `url` answers in time. In a thread, because no timeout covers a name look-up."""
-    answered = threading.Event()
-
-    def ask() -> None:
-        try:
-            request = urllib.request.Request(url, headers={"User-Agent": "torch.hub"}, method="HEAD")
-            urllib.request.urlopen(request, timeout=seconds).close()
-        except (OSError, http.client.HTTPException) as error:
-            if not (refusal_counts and isinstance(error, urllib.error.HTTPError)):
-                return
-        answered.set()
-
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    thread.join(seconds)
-    return answered.is_set()

@@ -1,27 +1,48 @@
 """Choosing the device, and the precision to compute in."""
 
 import os
-import shutil
+import platform
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
 from segtrain.errors import SegtrainError
+from segtrain.runtime import drivers
+from segtrain.runtime.console import log
 from segtrain.runtime.machine import usable_cores
 
 AMPERE = 8  # the first compute capability with bf16
+SHARE_OF_FREE_MEMORY = 0.95
+_SHORT_OF_MEMORY = (
+    "cuda error: out of memory",
+    "alloc_failed",
+    "allocation_failed",
+    "unable to find an engine",
+    "unable to find a valid cudnn algorithm",
+)
 
 
-def choose_device(name: str) -> torch.device:
-    """The device that `device=name` means for this process; under torchrun, each has its own GPU."""
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+def choose_device(name: str, insist: bool = False) -> torch.device:
+    """The device that `device=name` means for this process; under torchrun, each has its own GPU.
+
+    With `insist`, `auto` does not settle for the CPU if the machine has a GPU that PyTorch cannot use.
+    """
+    if name == "cpu":
         return torch.device("cpu")
     kind, _, number = name.partition(":")
     if kind not in ("auto", "cuda") or not (number or "0").isdigit():
         raise SegtrainError(f"device={name} is not valid. It takes auto, cpu, cuda or cuda:N.")
     if not torch.cuda.is_available():
-        raise SegtrainError(f"device={name}, but no GPU is usable: {why_no_gpu()}. Or set device=cpu.")
+        fault = drivers.gpu_fault()
+        if fault and (insist or name != "auto"):
+            raise SegtrainError(f"PyTorch cannot use the GPU. {fault}\nOr set device=cpu.")
+        if name != "auto":
+            raise SegtrainError(f"device={name}, but no GPU is usable: {drivers.why_no_gpu()}. Or set device=cpu.")
+        if fault:
+            log.warning(f"This runs on the CPU, since PyTorch cannot use the GPU. {fault}")
+        return torch.device("cpu")
     if number and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
         raise SegtrainError(f"device={name} would put every process on one GPU. Choose GPUs with CUDA_VISIBLE_DEVICES.")
     index, count = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
@@ -30,14 +51,10 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def why_no_gpu() -> str:
-    if torch.version.cuda is None:
-        return "this PyTorch was built without CUDA; install a CUDA build"
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return "CUDA_VISIBLE_DEVICES hides them all; unset it"
-    if shutil.which("nvidia-smi") is None:
-        return "no NVIDIA driver was found; install one, or under Docker add --gpus all"
-    return f"the driver may be too old for CUDA {torch.version.cuda}, which this PyTorch needs; see nvidia-smi"
+def is_out_of_memory(error: BaseException) -> bool:
+    """cuDNN and cuBLAS say so in a plain RuntimeError."""
+    said = str(error).lower() if isinstance(error, RuntimeError) else ""
+    return isinstance(error, torch.OutOfMemoryError) or any(words in said for words in _SHORT_OF_MEMORY)
 
 
 def cores_per_process() -> int:
@@ -53,12 +70,27 @@ def using(device: torch.device) -> Iterator[None]:
     try:
         torch.ones(1, device=device).item()
     except RuntimeError as error:
+        fault = drivers.gpu_fault() or "See nvidia-smi."
         raise SegtrainError(
-            f"{device} cannot be used ({str(error).splitlines()[0]}). It may be full (see nvidia-smi), "
-            f"or too old for a PyTorch built for CUDA {torch.version.cuda}."
+            f"{device} cannot be used ({str(error).splitlines()[0]}). {fault}\nOr set device=cpu."
         ) from None
-    with torch.cuda.device(device), cudnn_tuning(False):
+    with torch.cuda.device(device), cudnn_tuning(False), _without_spilling(device):
         yield
+
+
+@contextmanager
+def _without_spilling(device: torch.device) -> Iterator[None]:
+    """On Windows and WSL, what does not fit goes to the host's memory, slowly and with no error, unless capped."""
+    if sys.platform != "win32" and "microsoft" not in platform.release().lower():
+        yield
+        return
+    before, (free, total) = torch.cuda.get_per_process_memory_fraction(device), torch.cuda.mem_get_info(device)
+    room = SHARE_OF_FREE_MEMORY * (free + torch.cuda.memory_reserved(device)) / total
+    torch.cuda.set_per_process_memory_fraction(min(before, room), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
 
 
 @contextmanager

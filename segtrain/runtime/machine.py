@@ -5,6 +5,7 @@ import math
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
@@ -48,6 +49,27 @@ def usable_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
         with suppress(OSError, ValueError):
             memory = min(memory, int((cgroup / name).read_text()))
     return memory
+
+
+def interface_towards(host: str, routes: Path = Path("/proc/net/route")) -> str | None:
+    """The network interface that leads to `host`, if this machine's own name does not give an address on one.
+
+    If `host` is this machine, it is that of the default route, or else of any.
+    """
+    if _address_of(socket.gethostname()) or not routes.exists():
+        return None
+    address, rows = _address_of(host), [line.split() for line in routes.read_text().splitlines()[1:]]
+    table = [(int(row[7], 16), int(row[1], 16), row[0]) for row in rows]  # mask, destination and interface
+    leading = [(mask, name) for mask, destination, name in table if address & mask == destination]
+    return max(leading, key=lambda route: route[0].bit_count())[1] if leading else next((row[0] for row in rows), None)
+
+
+def _address_of(host: str) -> int:
+    """As the kernel's routes spell it; or 0, if it has none or only a loopback one."""
+    with suppress(OSError):
+        if not (address := socket.gethostbyname(host)).startswith("127."):
+            return int.from_bytes(socket.inet_aton(address), sys.byteorder)
+    return 0
 
 
 def workers_for(bytes_each: int) -> int:

@@ -7,21 +7,23 @@ import torch
 
 from segtrain.config.options import Options
 from segtrain.config.run_config import ModelConfig, Precision
-from segtrain.model.spec import STOCK_MASK_POOL
+from segtrain.model.spec import STOCK_MASK_POOL, V2
 from segtrain.runtime import devices
 
 # GFLOP of a forward pass, counted from the layers' shapes.
 DENSE_PER_MEGAPIXEL = 375.0  # backbone, pyramid and RPN
 OUTLINE_PER_MEGAPIXEL = 12.0
 BOX_ROI, MASK_ROI = 0.028, 1.03
+V2_RPN_PER_MEGAPIXEL, V2_BOX_ROI = 98.0, 0.257  # a second convolution, which is never run backward; a head of them
 # A training step, in forward passes. The backward pass costs two, but skips the RPN and the frozen stages.
 DENSE_PASSES, HEAD_PASSES = 2.3, 3
 STEP_OVERHEAD = 25.0  # the optimiser and all else that does not grow with the batch, as its worth in GFLOP
 MUON_STEP = 25.0  # on top of that
-STOCK_ENGINE, V2_MODEL = 2, 2.5  # times the cost
+STOCK_ENGINE = 2  # times the cost
+LEAST_GPU_STEP_SECONDS = 0.05  # that the host takes to launch its kernels
 
 # Sustained GFLOP/s: of a GPU's multiprocessor, and of a CPU's core.
-GPU_FLOAT32, GPU_HALF = 100, 400
+GPU_FLOAT32, GPU_HALF_BEFORE_AMPERE, GPU_HALF = 100, 200, 400
 CPU_AVX2, CPU_AVX512, CPU_AVX512_HALF = 65, 160, 320
 CORE_SCALING = 0.85  # n cores do the work of n to this power
 
@@ -53,12 +55,18 @@ class Hardware:
 
 def training_gflop(model: ModelConfig, pixels: float, mask_rois: float) -> float:
     """Of one image."""
-    heads = BOX_ROI * model.box_rois + mask_gflop(model.mask_pool) * mask_rois
-    return DENSE_PASSES * _dense_gflop(model, pixels) + HEAD_PASSES * heads
+    heads = box_gflop(model.name) * model.box_rois + mask_gflop(model.mask_pool) * mask_rois
+    return DENSE_PASSES * _dense_gflop(model, pixels) + _v2_rpn_gflop(model, pixels) + HEAD_PASSES * heads
 
 
 def inference_gflop(model: ModelConfig, pixels: float, proposals: float, detections: float) -> float:
-    return _dense_gflop(model, pixels) + BOX_ROI * proposals + mask_gflop(model.mask_pool) * detections
+    heads = box_gflop(model.name) * proposals + mask_gflop(model.mask_pool) * detections
+    return _dense_gflop(model, pixels) + _v2_rpn_gflop(model, pixels) + heads
+
+
+def box_gflop(model_name: str) -> float:
+    """Of one RoI."""
+    return V2_BOX_ROI if model_name == V2 else BOX_ROI
 
 
 def mask_gflop(mask_pool: int) -> float:
@@ -70,10 +78,15 @@ def _dense_gflop(model: ModelConfig, pixels: float) -> float:
     return (DENSE_PER_MEGAPIXEL + OUTLINE_PER_MEGAPIXEL * model.outline_head) * pixels / 1e6
 
 
+def _v2_rpn_gflop(model: ModelConfig, pixels: float) -> float:
+    return V2_RPN_PER_MEGAPIXEL * pixels / 1e6 if model.name == V2 else 0.0
+
+
 def _speed(device: torch.device, dtype: torch.dtype) -> float:
     half = dtype != torch.float32
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).multi_processor_count * (GPU_HALF if half else GPU_FLOAT32)
+        in_half = GPU_HALF if devices.has_native_bf16(device) else GPU_HALF_BEFORE_AMPERE
+        return torch.cuda.get_device_properties(device).multi_processor_count * (in_half if half else GPU_FLOAT32)
     each = CPU_AVX2
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         each = CPU_AVX512_HALF if half else CPU_AVX512

@@ -26,6 +26,7 @@ class Monitor:
         """`progress` is only read. Ranks other than the first are not `shown`."""
         self.progress = progress
         self._images_before, self._seconds_before = progress.images, progress.seconds
+        self._warmed_up: tuple[float, float] | None = None  # the seconds elapsed and the share done, at the first line
         self._board: Any = None
         if shown:
             from torch.utils.tensorboard import SummaryWriter
@@ -57,8 +58,11 @@ class Monitor:
         if interval.losses:
             self._scalars({f"loss/{name}": value for name, value in interval.losses.items()} | {"loss/total": total})
 
-        left = duration(progress.elapsed * (1 - done) / max(done, 1e-9))
-        status = f"step {progress.steps}  loss {total:.3f}  {speed:.1f} images/s  {left} left"
+        status = f"step {progress.steps}  loss {total:.3f}  {speed:.1f} images/s"
+        # The first steps are slow, with workers starting and cuDNN tuning, so the pace is taken after them.
+        elapsed_before, done_before = self._warmed_up = self._warmed_up or (progress.elapsed, done)
+        if done > done_before:
+            status += f"  {duration((progress.elapsed - elapsed_before) * (1 - done) / (done - done_before))} left"
         self._bar.n = done
         self._bar.set_description_str(status)
         log.info(f"{done:4.0%}  {status}", extra={"drawn_as_bar": True})

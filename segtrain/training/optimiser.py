@@ -12,7 +12,8 @@ from segtrain.model import outline
 from segtrain.training.muon import Muon
 
 ADAM_BETAS, SGD_MOMENTUM = (0.9, 0.99), 0.9
-FIRST_LOSS_SCALE = 2.0**10  # for fp16
+# Under fp16, the mask head's gradients underflow unless the loss is scaled about as high as the others can bear.
+FIRST_LOSS_SCALE, LEAST_FIRST_LOSS_SCALE, STEPS_TO_DOUBLE_THE_SCALE = 2.0**18, 2.0**8, 200
 EMA_WARMUP = 9  # Early on, the decay is step / (step + this), so that the first weights are soon forgotten.
 
 # Shares of the learning rate.
@@ -74,7 +75,10 @@ class Optimiser:
             for weight in self.weights:  # If its first step is skipped, fused SGD leaves these uninitialised.
                 self.inner.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         self.scaler = torch.amp.GradScaler(
-            self.weights[0].device.type, FIRST_LOSS_SCALE, enabled=dtype == torch.float16
+            self.weights[0].device.type,
+            FIRST_LOSS_SCALE,
+            growth_interval=STEPS_TO_DOUBLE_THE_SCALE,
+            enabled=dtype == torch.float16,
         )
 
         live_norms: list[Any] = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
@@ -103,6 +107,10 @@ class Optimiser:
         self.scaler.update()
         self._undo_statistics_if(bad)
         return norm
+
+    def began_too_high(self, norm: Tensor) -> bool:
+        """Whether a run's first step should be made again, at the halved loss scale. It takes a host read."""
+        return self.scaler.get_scale() >= LEAST_FIRST_LOSS_SCALE and not norm.isfinite()
 
     def zero_grad(self) -> None:
         for optimiser in self._optimisers:

@@ -1,6 +1,6 @@
 """From the user's options and the data's profile to what will run. It is a pure function, and gives its reasons.
 
-Most rules slide with one *effort*, from 0 (a few minutes on a small CPU) to 1 (near stock's settings). A pair of
+Most rules slide with one *effort*, from 0 (a few minutes on a small CPU) to 1 (stock's sample counts). A pair of
 constants gives a value at those two ends. docs/training.md explains each rule.
 """
 
@@ -33,6 +33,7 @@ from segtrain.training.plan_view import (
     LEAST_OBJECT,
     LEAST_THICKNESS,
     Choices,
+    FirstHeads,
     View,
     at,
     erased_classes,
@@ -52,11 +53,12 @@ SMALLEST_TILE = 2048  # A pass over one takes about 2 GB. Overlaps are paid twic
 OVERLAP_PER_OBJECT, OVERLAP_MARGIN = 1.25, 32
 
 MASK_ROIS_PER_OBJECT = 10  # at most, in the estimate of a step's cost
-CPU_BATCH, GPU_BATCH, LEAST_STEPS_PER_PASS = (2, 8), 8, 4
+CPU_BATCH, GPU_BATCH, LEAST_BATCH, LEAST_STEPS_PER_PASS = (2, 8), 8, 2, 4  # for each rank
+USUAL_BATCH, STEPS_PER_PASS_OF_A_LARGER = 16, 250  # over all GPUs: Mask R-CNN's own; only a large set gets more
 
 # Length: 150 passes over a hundred views, and 25 over a hundred thousand.
 PASSES, AT_VIEWS, PASSES_EXPONENT, LEAST_SAMPLES = 150, 100, 0.26, 3000
-DEFAULT_CPU_MINUTES = 30
+DEFAULT_CPU_MINUTES, LEAST_GPU_STEPS = 30, 2000
 
 # The optimiser. AdamW's rate is for a batch of 2 and 400 steps.
 RATE_FOR_NEW_HEADS, RATE_FOR_TRAINED_HEADS, RATE_STEPS = 6e-4, 2e-4, 400
@@ -100,6 +102,7 @@ class Work(NamedTuple):
     length: Length
     steps: float  # expected
     seconds: float
+    views: float  # the samples that it takes to cover the training pictures once
 
 
 def plan(options: Options, train: Profile, val: Profile, hardware: Hardware, trained_heads: ModelSpec | None) -> Plan:
@@ -107,10 +110,10 @@ def plan(options: Options, train: Profile, val: Profile, hardware: Hardware, tra
     by_recipe = _stock_recipe(options, hardware) if options.recipe == "torchvision" else {}
     options = options.updated(by_recipe)
     sketch = train.thinned(OBJECTS_SKETCHED)
+    trained = FirstHeads.of(trained_heads, train.class_names) if trained_heads else None
     for effort in EFFORTS:
-        work = _work(options, train, sketch, val, hardware, trained_heads, effort)
-        sees_enough = work.steps * work.batch_size >= at(effort, SAMPLES)
-        if sees_enough or (hardware.gpu and effort <= LEAST_GPU_EFFORT):
+        work = _work(options, train, sketch, val, hardware, trained, effort)
+        if _is_affordable(work, effort, hardware):
             break
 
     optimiser = _optimiser(options, work, trained_heads is not None)
@@ -143,6 +146,16 @@ def plan(options: Options, train: Profile, val: Profile, hardware: Hardware, tra
     reasons = work.choices.reasons | dict.fromkeys(by_recipe, "recipe=torchvision")
     warnings = _erased_warnings(work, sketch, hardware) + thin_warnings(train, work.model)
     return Plan(config, reasons, work.seconds, warnings)
+
+
+def _is_affordable(work: Work, effort: float, hardware: Hardware) -> bool:
+    """A GPU gets the best model, unless a limit on the time would cost it too many samples."""
+    samples, enough = work.steps * work.batch_size, at(effort, SAMPLES)
+    if not hardware.gpu:
+        return samples >= enough
+    return (
+        not work.length.max_minutes or samples >= min(enough, _usual_samples(work.views)) or effort <= LEAST_GPU_EFFORT
+    )
 
 
 def _stock_recipe(options: Options, hardware: Hardware) -> dict[str, object]:
@@ -185,31 +198,26 @@ def _work(
     sketch: Profile,
     val: Profile,
     hardware: Hardware,
-    trained_heads: ModelSpec | None,
+    trained: FirstHeads | None,
     effort: float,
 ) -> Work:
     choices = Choices()
-    view = plan_view(options, choices, sketch, pixel_labels(options, choices, train), effort)
-    heads = plan_heads(options, choices, train, view.pixel_labels, trained_heads, effort)
+    view = plan_view(options, choices, sketch, pixel_labels(options, choices, train), trained, effort)
+    heads = plan_heads(options, choices, train, view.pixel_labels, trained.spec if trained else None, effort)
     as_cut = sketch.cut(view.cut_labels, view.resize, view.crop)
-    model = plan_model(options, choices, view, heads, train, as_cut, val, effort)
+    model = plan_model(options, choices, view, heads, train, as_cut, val, trained, effort)
 
     whole, seen = train.pixels(view.resize, view.crop)
     views = float((whole / seen).sum())
-    each = GPU_BATCH if hardware.gpu else round(at(effort, CPU_BATCH))
-    each = min(each, max(2, int(views) // LEAST_STEPS_PER_PASS))
-    why = "fills a GPU" if hardware.gpu else "on a CPU, more steps beat larger ones"
-    batch_size = choices.choose("train.batch_size", options.train.batch_size, each * hardware.ranks, why)
+    batch_size = choices.choose("train.batch_size", options.train.batch_size, *_batch_size(views, hardware, effort))
 
     masks = min(model.mask_rois, MASK_ROIS_PER_OBJECT * float(np.mean(train.counts * seen / whole)))
     gflop = batch_size * cost.training_gflop(model, seen.mean(), masks) + cost.STEP_OVERHEAD
-    if _optimiser_name(options, choices, trained_heads is not None) == "muon":
+    if _optimiser_name(options, choices, trained is not None) == "muon":
         gflop += cost.MUON_STEP
     if model.engine == "torchvision":
         gflop *= cost.STOCK_ENGINE
-    if model.name.endswith("v2"):
-        gflop *= cost.V2_MODEL
-    step_seconds = gflop / hardware.gflops
+    step_seconds = max(gflop / hardware.gflops, cost.LEAST_GPU_STEP_SECONDS if hardware.gpu else 0)
 
     length = Length(options.train.epochs, options.train.max_steps, options.train.max_minutes)
     if length == Length(None, None, None):
@@ -219,13 +227,26 @@ def _work(
         (length.epochs or math.inf) * views / batch_size,
         60 * (length.max_minutes or math.inf) / step_seconds,
     )
-    return Work(choices, view, model, batch_size, length, steps, steps * step_seconds)
+    return Work(choices, view, model, batch_size, length, steps, steps * step_seconds, views)
+
+
+def _batch_size(views: float, hardware: Hardware, effort: float) -> tuple[int, str]:
+    each, why = round(at(effort, CPU_BATCH)), "on a CPU, more steps beat larger ones"
+    if hardware.gpu:
+        together = max(USUAL_BATCH, int(views) // STEPS_PER_PASS_OF_A_LARGER)
+        each = min(GPU_BATCH, together // hardware.ranks)
+        why = "fills a GPU" if each == GPU_BATCH else "more would leave a set of this size too few steps"
+    return max(min(each, int(views) // LEAST_STEPS_PER_PASS), LEAST_BATCH) * hardware.ranks, why
+
+
+def _usual_samples(views: float) -> float:
+    return max(PASSES * views * min(1, AT_VIEWS / views) ** PASSES_EXPONENT, LEAST_SAMPLES)
 
 
 def _default_length(choices: Choices, views: float, batch_size: int, step_seconds: float, hardware: Hardware) -> Length:
-    """`views` is how many samples it takes to cover the training pictures once."""
-    samples = PASSES * views * min(1, AT_VIEWS / views) ** PASSES_EXPONENT
-    steps, why = max(samples, LEAST_SAMPLES) / batch_size, "enough passes for this many images"
+    steps, why = _usual_samples(views) / batch_size, "enough passes for this many images"
+    if hardware.gpu and steps < LEAST_GPU_STEPS:
+        steps, why = LEAST_GPU_STEPS, "enough steps, however large the batch is"
     if not hardware.gpu and steps * step_seconds > 60 * DEFAULT_CPU_MINUTES:
         steps, why = 60 * DEFAULT_CPU_MINUTES / step_seconds, f"about {DEFAULT_CPU_MINUTES} minutes on this CPU"
     choices.reasons["train.max_steps"] = why

@@ -8,7 +8,7 @@ from segtrain.data.profile import Profile
 from segtrain.errors import SegtrainError
 from segtrain.model.spec import STOCK, ModelSpec
 from segtrain.runtime.console import some
-from segtrain.training.plan_view import Choices
+from segtrain.training.plan_view import AS_TRAINED, Choices
 
 BLURRED_CEILING = 0.995  # The outline head pays if a perfect mask head would reach less IoU than this on some class.
 SMALL_MASK_POOL, MOST_EFFORT_WITH_SMALL_POOL = 7, 0.45
@@ -68,7 +68,7 @@ def plan_heads(
     margin, why_margin = MASK_MARGIN, "lets a mask mend a box that is too tight"
     if trained:
         pool, margin = trained.mask_pool, trained.mask_margin
-        why_pool = why_margin = "as the first weights were trained"
+        why_pool = why_margin = AS_TRAINED
     return Heads(
         mask_pool=choices.choose("model.mask_pool", asked.mask_pool, pool, why_pool),
         mask_margin=choose("mask_margin", margin, why_margin),
@@ -87,7 +87,7 @@ def thin_warnings(profile: Profile, model: ModelConfig) -> list[str]:
         return []
     return [
         f"Some objects are too thin for 28 x 28 masks. A perfect model would reach a mean IoU of: {some(thin, 12)}. "
-        "model.outline_head=true lifts that limit, with the default model and engine."
+        "model.outline_head=true lifts that limit, with the default engine."
     ]
 
 
@@ -107,5 +107,5 @@ def _on_the_fast_engine(
     if options.model.engine == "fast":
         return choices.choose(key, asked, planned, why)
     if asked not in (AUTO, stock):
-        raise SegtrainError(f"{key} is for model.engine=fast, which covers maskrcnn_resnet50_fpn. Leave it out.")
+        raise SegtrainError(f"{key} is for model.engine=fast. Leave it out.")
     return choices.choose(key, asked, stock, "the stock engine has no other")

@@ -4,6 +4,7 @@ A pair of constants gives a value at no effort and at full effort.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,16 +15,19 @@ from segtrain.model.spec import PROPOSALS_PER_DETECTION, STOCK, detection_limit
 from segtrain.structures import Resize, round_up
 from segtrain.training import cost
 from segtrain.training.plan_heads import Heads
-from segtrain.training.plan_view import Choices, View, at
+from segtrain.training.plan_view import AS_TRAINED, Choices, FirstHeads, View, at
 
 # Anchors.
 FIRST_ANCHOR, ANCHOR_SPAN, MOST_ANCHOR = (8, 32), 16, 1024  # limits of the first; the last over the first, at least
-STOCK_RATIOS_FIT, RATIO_LIMITS, LEAST_RATIO_STEP = (0.4, 2.5), (0.125, 8), 1.5
+RATIO_LIMITS, LEAST_RATIO_STEP = (0.125, 8), 1.5
+# Objects may pass the first and the last of a set of anchors by this factor; or by more, if trained ones know them.
+SIZE_SLACK, RATIO_SLACK, KNOWN_SIZE_SLACK, KNOWN_RATIO_SLACK = 1.5, 1.25, 2, 4
+MOST_ANCHOR_STEP = 4  # from one level to the next
 
 # Counts, for each image.
 PROPOSALS, MOST_PROPOSALS = (500, 2000), 4000
 BOX_ROIS, POSITIVE_FRACTION = (96, 512), (0.5, 0.25)
-MASK_ROIS = 4, 64  # with stock's pooler; a smaller one gets as many as cost the same
+MASK_ROIS = 4, 64  # with stock's pooler; a smaller one gets as many as cost the same. Full effort takes all objects.
 IDLE_COUNTS = 100, 32, 2  # of proposals, box RoIs and mask RoIs, where nothing is predicted with them
 
 
@@ -35,13 +39,14 @@ def plan_model(
     train: Profile,
     sketch: Profile,
     val: Profile,
+    trained: FirstHeads | None,
     effort: float,
 ) -> ModelConfig:
     """`sketch` holds some of the training objects, as crops cut them."""
     asked, choose = options.model, choices.choose
-    anchor_sizes = choose("model.anchor_sizes", asked.anchor_sizes, *_anchor_sizes(sketch, view.resize))
+    anchor_sizes = choose("model.anchor_sizes", asked.anchor_sizes, *_anchor_sizes(sketch, view.resize, trained))
     anchor_ratios = choose(
-        "model.anchor_ratios", asked.anchor_ratios, *_anchor_ratios(sketch, options.augment.rotate90)
+        "model.anchor_ratios", asked.anchor_ratios, *_anchor_ratios(sketch, options.augment.rotate90, trained)
     )
 
     most = int(max(train.counts.max(), val.counts.max(initial=0)))
@@ -87,11 +92,14 @@ def _training_counts(
     proposals = round_up(max(at(effort, PROPOSALS), min(PROPOSALS_PER_DETECTION * crowd, MOST_PROPOSALS)), 100)
     why_proposals = f"a training sample holds up to {crowd:.0f} objects; longer runs get more"
 
-    box_rois, why_boxes = round_up(at(effort, BOX_ROIS), 32), "the box head is cheap; longer runs get more"
+    box_rois, why_boxes = round_up(at(effort, BOX_ROIS), 32), "longer runs get more"
     fraction = round(at(effort, POSITIVE_FRACTION), 2)
     mask_gflop = cost.mask_gflop(heads.mask_pool)
     mask_rois = max(min(round(at(effort, MASK_ROIS) * cost.MASK_ROI / mask_gflop), int(fraction * box_rois)), 1)
-    why_masks = f"each costs as much as {mask_gflop / cost.BOX_ROI:.0f} box RoIs; longer runs get more"
+    why_masks = f"each costs as much as {mask_gflop / cost.box_gflop(asked.name):.0f} box RoIs; longer runs get more"
+    if effort == 1:
+        mask_rois, why_boxes, why_masks = int(fraction * box_rois), "stock's", "stock's"
+        why_proposals = f"stock's, or three for each of a sample's {crowd:.0f} objects"
 
     if len(view.pixel_labels) == len(train.class_names):
         proposals, box_rois, mask_rois = IDLE_COUNTS
@@ -100,26 +108,41 @@ def _training_counts(
         choose("model.proposals", asked.proposals, proposals, why_proposals),
         choose("model.box_rois", asked.box_rois, box_rois, why_boxes),
         choose(
-            "model.positive_fraction", asked.positive_fraction, fraction, "few box RoIs must still hold many objects"
+            "model.positive_fraction", asked.positive_fraction, fraction, "stock's quarter, or more of few box RoIs"
         ),
         choose("model.mask_rois", asked.mask_rois, mask_rois, why_masks),
     )
 
 
-def _anchor_sizes(profile: Profile, resize: Resize) -> tuple[list[float], str]:
+def _anchor_sizes(profile: Profile, resize: Resize, trained: FirstHeads | None) -> tuple[list[float], str]:
     small, large = np.quantile(profile.object_sides * profile.factors(resize)[profile.owners], [0.15, 0.99])
     first = int(np.clip(2 ** round(math.log2(small)), *FIRST_ANCHOR))
     last = max(ANCHOR_SPAN * first, min(large, MOST_ANCHOR))
-    sizes = np.geomspace(first, last, len(STOCK.anchor_sizes)).round().astype(int).tolist()
-    return sizes, f"most objects are {small:.0f} to {large:.0f} px once resized"
+    why = f"most objects are {small:.0f} to {large:.0f} px once resized"
+    if trained:
+        own, slack = trained.spec.anchor_sizes, KNOWN_SIZE_SLACK if trained.knows_the_objects else SIZE_SLACK
+        has_small, has_large = own[0] <= max(slack * small, first), slack * own[-1] >= min(large, MOST_ANCHOR)
+        if has_small and has_large:
+            return list(own), AS_TRAINED
+        if trained.knows_the_objects:  # The objects that it knows are found on the levels that stay as they are.
+            steps = MOST_ANCHOR_STEP ** np.arange(len(own))
+            sizes = np.clip(own, 0 if has_large else last / steps[::-1], np.inf if has_small else first * steps)
+            return sizes.round().astype(int).tolist(), f"{AS_TRAINED}, but for the ends: {why}"
+    return np.geomspace(first, last, len(STOCK.anchor_sizes)).round().astype(int).tolist(), why
 
 
-def _anchor_ratios(profile: Profile, rotate90: float) -> tuple[list[float], str]:
+def _anchor_ratios(profile: Profile, rotate90: float, trained: FirstHeads | None) -> tuple[list[float], str]:
     flat, tall = np.quantile(profile.object_sizes[:, 0] / profile.object_sizes[:, 1], [0.15, 0.85])
     if rotate90:
         flat, tall = min(flat, 1 / tall), max(tall, 1 / flat)
     why = f"most objects are {flat:.1f} to {tall:.1f} times as tall as wide"
-    if flat > STOCK_RATIOS_FIT[0] and tall < STOCK_RATIOS_FIT[1]:
+
+    def fit(ratios: Sequence[float], slack: float) -> bool:
+        return min(ratios) / slack < flat and tall < max(ratios) * slack
+
+    if trained and fit(trained.spec.anchor_ratios, KNOWN_RATIO_SLACK if trained.knows_the_objects else RATIO_SLACK):
+        return list(trained.spec.anchor_ratios), AS_TRAINED
+    if fit(STOCK.anchor_ratios, RATIO_SLACK):
         return list(STOCK.anchor_ratios), why
     low, high = np.clip([flat, tall], *RATIO_LIMITS)
     middle = math.sqrt(low * high)

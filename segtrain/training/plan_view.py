@@ -9,7 +9,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from segtrain.config.options import AUTO, Auto, DataOptions, Options
+from segtrain.data.classes import as_named_in
 from segtrain.data.profile import Profile
+from segtrain.model.predictors import known_classes
+from segtrain.model.spec import ModelSpec
 from segtrain.runtime.console import some
 from segtrain.structures import Resize, round_up
 
@@ -31,6 +34,11 @@ LONG = 20  # An object this many times as long as it is thick can be known from 
 CROP_PER_WHOLE_SIDE = 2  # To save a class, a crop may have this many times the side of the largest whole picture.
 LEAST_OVERLAP, OVERLAP_PER_WHOLE_OBJECT, OVERLAPS_PER_CROP = 64, 1.1, 3  # of tiles as large as crops
 
+# The first weights' scale is kept if the plan's own would be only this many times as fine.
+KEPT_FOR_KNOWN_OBJECTS = 2
+KEPT_AT_FULL_EFFORT, MOST_PICTURES = (0.5, NEAR_ONE[1]), 0.8  # for other objects; at less effort, NEAR_ONE
+AS_TRAINED = "as the first weights were trained"
+
 Value = TypeVar("Value")
 
 
@@ -47,6 +55,18 @@ class Choices:
         return asked  # type: ignore[return-value]
 
 
+class FirstHeads(NamedTuple):
+    """First weights that have heads."""
+
+    spec: ModelSpec
+    knows_the_objects: bool  # It has half of the data's classes, or the data has half of its. So it has much to lose.
+
+    @classmethod
+    def of(cls, spec: ModelSpec, class_names: list[str]) -> "FirstHeads":
+        known = len(known_classes(spec, as_named_in(class_names, spec.class_names)))
+        return cls(spec, known > 0 and 2 * known >= min(len(class_names), len(spec.class_names)))
+
+
 class View(NamedTuple):
     resize: Resize
     crop: int | None
@@ -55,13 +75,17 @@ class View(NamedTuple):
 
 
 def plan_view(
-    options: Options, choices: Choices, profile: Profile, pixel_labels: tuple[int, ...], effort: float
+    options: Options,
+    choices: Choices,
+    profile: Profile,
+    pixel_labels: tuple[int, ...],
+    trained: FirstHeads | None,
+    effort: float,
 ) -> View:
     """Small objects are trained on in crops, which cost the same however large the picture is."""
     data = options.data
     if sized_by_user(data):
-        given = {"data.scale": data.scale, "data.image_size": data.image_size, "data.short_side": data.short_side}
-        choices.reasons |= {key: "as given" for key, value in given.items() if value not in (AUTO, None)}
+        why_scale = "as given"
         resize = Resize(
             scale=None if data.scale == AUTO else data.scale,
             long_side=None if data.image_size == AUTO else data.image_size,
@@ -77,10 +101,12 @@ def plan_view(
             why_scale = (
                 f"keeps small and thin classes visible: {some([profile.class_names[label - 1] for label in erased])}"
             )
-        if resize.scale:
-            resize = Resize(scale=choices.choose("data.scale", data.scale, resize.scale, why_scale))
-        else:
-            resize = Resize(long_side=choices.choose("data.image_size", data.image_size, resize.long_side, why_scale))
+        if trained and _suits(trained, profile, resize, effort):
+            resize, why_scale = trained.spec.preprocess.resize, AS_TRAINED
+            if crop or np.median(profile.image_sizes.max(1) * profile.factors(resize)) > MOST_WHOLE_SIDE[1]:
+                crop, why = _crop_for(profile if _are_small(profile) else _compact(profile), resize, effort)
+    sizes = {"data.scale": resize.scale, "data.image_size": resize.long_side, "data.short_side": resize.short_side}
+    choices.reasons |= {key: why_scale for key, value in sizes.items() if value}
     if not crop and not _are_small(profile):
         why = f"whole images: objects reach {_reach(profile):.0%} of one"
     if crop and _cut_labels(profile, resize, crop):
@@ -153,6 +179,20 @@ def _resize_for(profile: Profile, effort: float) -> tuple[Resize, str]:
     return Resize(
         long_side=long_side
     ), f"makes the median object {np.median(shares) * long_side:.0f} px; longer runs get more"
+
+
+def _suits(trained: FirstHeads, profile: Profile, planned: Resize, effort: float) -> bool:
+    """Whether the scale of the first weights serves as well as the `planned` one."""
+    resize, compact = trained.spec.preprocess.resize, _compact(profile)
+    if erased_classes(profile, resize).keys() - erased_classes(profile, planned).keys():
+        return False
+    if len(compact.labels) and compact.reach(resize, NEARLY_ALL) > MOST_WHOLE_SIDE[1]:
+        return False
+    times = profile.factors(planned) / profile.factors(resize)
+    if trained.knows_the_objects:
+        return bool(np.median(times) <= KEPT_FOR_KNOWN_OBJECTS)
+    least, most = KEPT_AT_FULL_EFFORT if effort == 1 else NEAR_ONE
+    return bool(np.mean((least <= times) & (times <= most)) >= MOST_PICTURES)
 
 
 def _crop_for(profile: Profile, resize: Resize, effort: float) -> tuple[int, str]:

@@ -17,15 +17,17 @@ from segtrain.data.profile import Profile
 from segtrain.data.samples import SampleStream
 from segtrain.errors import SegtrainError
 from segtrain.model.engine import Engine
+from segtrain.model.engine_check import check_engine
 from segtrain.model.fast import FastEngine
-from segtrain.model.parity import check_engine, random_sample
+from segtrain.model.parity import random_sample
 from segtrain.runtime.console import log
-from segtrain.runtime.devices import autocast
+from segtrain.runtime.devices import autocast, is_out_of_memory
 from segtrain.runtime.distributed import World
-from segtrain.structures import Size
+from segtrain.structures import Size, round_up
 from segtrain.training.shapes import class_shapes
 
 MOST_TUNED_SHAPES = 8  # cuDNN tunes every convolution anew for each
+BATCHES_DRAWN = 1000  # to count those shapes
 PAD_TO, PAD_WHOLE_IMAGES_ON_GPU_TO = 32, 64
 MOST_PROBED_OBJECTS = 2000
 COPIES_OF_WEIGHTS = 4  # that come after the probe: two moments, DDP's buckets, and gradients kept between passes
@@ -66,16 +68,16 @@ def fit_to_device(engine: Engine, config: RunConfig, profile: Profile, dtype: to
     """All ranks call this together."""
     on_gpu = engine.device.type == "cuda"
     pad_to = PAD_WHOLE_IMAGES_ON_GPU_TO if on_gpu and not config.augment.crop else PAD_TO
-    shapes = padded_shapes(profile, config, pad_to)
     is_fast = isinstance(engine, FastEngine)
     if is_fast and on_gpu:
-        world.together(lambda: check_engine(engine.model, engine.spec, dtype))
+        inference_dtype = getattr(torch, config.machine.inference_precision)
+        world.together(lambda: check_engine(engine.spec, engine.device, dtype, inference_dtype))
     if config.model.compile:
         _compile(engine)
 
     passes, share = config.loop.accumulate, math.ceil(config.loop.batch_size / world.size)
     if can_be_probed(engine.device):
-        largest, objects = tuple(shapes.max(0).tolist()), int(profile.counts.max())
+        largest, objects = largest_shape(profile, config, pad_to), int(profile.counts.max())
         own = world.together(lambda: _passes_that_fit(engine, dtype, largest, objects, share, config.loop.accumulate))
         passes = max(world.gather(own))
         if passes > config.loop.accumulate:
@@ -83,17 +85,24 @@ def fit_to_device(engine: Engine, config: RunConfig, profile: Profile, dtype: to
                 f"{share} images do not fit in a GPU's memory at once, so each step takes {passes} passes. "
                 f"The batch size stays {config.loop.batch_size}."
             )
+    shapes = padded_shapes(profile, config, math.ceil(share / passes), pad_to)
     return Fit(passes, pad_to, tune_cudnn=is_fast and on_gpu and len(shapes) <= MOST_TUNED_SHAPES)
 
 
-def padded_shapes(profile: Profile, config: RunConfig, pad_to: int) -> np.ndarray:
-    """[S, 2], the heights and widths of batches. A batch is as large as its largest sample, which jitter enlarges."""
-    sizes = (profile.image_sizes * profile.factors(config.resize)[:, None]).round().clip(1)
-    if config.augment.crop:
-        sizes = np.minimum(sizes * (1 + config.augment.scale_jitter), config.augment.crop)
-    if config.augment.rotate90:
-        sizes = sizes.max(1, keepdims=True).repeat(2, 1)
-    return np.unique(np.ceil(sizes / pad_to).astype(int) * pad_to, axis=0)
+def padded_shapes(profile: Profile, config: RunConfig, images: int, pad_to: int) -> np.ndarray:
+    """[S, 2], the heights and widths of many batches drawn at random. Each holds its tallest and widest image."""
+    random, augment, draws = np.random.default_rng(0), config.augment, (BATCHES_DRAWN, images)
+    views = profile.views(config.resize, augment.crop)
+    jitter = (1 + augment.scale_jitter) ** random.uniform(-1, 1, (*draws, 1))
+    sizes = _sample_sizes(profile, config, random.choice(len(views), draws, p=views / views.sum()), jitter)
+    sizes = np.where(random.random((*draws, 1)) < augment.rotate90, sizes[..., ::-1], sizes)
+    return np.unique(np.ceil(sizes.max(1) / pad_to).astype(int) * pad_to, axis=0)
+
+
+def largest_shape(profile: Profile, config: RunConfig, pad_to: int) -> Size:
+    sizes = _sample_sizes(profile, config, np.arange(len(profile.image_sizes)), 1 + config.augment.scale_jitter)
+    height, width = [sizes.max()] * 2 if config.augment.rotate90 else sizes.max(0)
+    return round_up(height, pad_to), round_up(width, pad_to)
 
 
 def can_be_probed(device: torch.device) -> bool:
@@ -114,6 +123,12 @@ def channel_shares(stream: SampleStream) -> list[float]:
         objects, values = objects - objects.mean(), values - values.mean(0)
         telling += (objects @ values) ** 2 / np.maximum((objects @ objects) * (values**2).sum(0), 1e-6)
     return (telling / telling.sum()).tolist()
+
+
+def _sample_sizes(profile: Profile, config: RunConfig, images: np.ndarray, jitter: np.ndarray | float) -> np.ndarray:
+    """[..., 2], of the `images` [...]. Without crops, a picture that jitter has enlarged is cut to its usual size."""
+    usual = (profile.image_sizes * profile.factors(config.resize)[:, None])[images]
+    return np.minimum(usual * jitter, config.augment.crop or usual).round().clip(1)
 
 
 def _compile(engine: Engine) -> None:
@@ -147,7 +162,9 @@ def _fits(engine: Engine, batch: Batch, dtype: torch.dtype) -> bool:
     try:
         _rehearse(engine, batch, dtype)
         return True
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         return False
     finally:
         engine.zero_grad()

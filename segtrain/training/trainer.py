@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torchvision.models.detection import MaskRCNN
 
 from segtrain.checkpoint import Checkpoint, DataRecord, Progress, TrainingState, plain_weights, stock_and_outline
 from segtrain.config.run_config import RunConfig
+from segtrain.data.classes import as_named_in
 from segtrain.data.dataset import DataSet
 from segtrain.data.loading import Passes, StepBatches, loading
 from segtrain.data.profile import Profile
@@ -25,12 +26,12 @@ from segtrain.data.store import PictureStore
 from segtrain.errors import SegtrainError, Stopped
 from segtrain.evaluation.evaluator import Evaluation
 from segtrain.evaluation.matches import UNMEASURED_THRESHOLD
-from segtrain.model import weights
+from segtrain.model import predictors, weights
 from segtrain.model.build import engine_for, new_model, restored_model
 from segtrain.model.spec import ModelSpec
 from segtrain.report.scores_page import sample_overlays
 from segtrain.runtime.console import figure, log, some
-from segtrain.runtime.devices import autocast, cudnn_tuning
+from segtrain.runtime.devices import autocast, cudnn_tuning, is_out_of_memory
 from segtrain.runtime.distributed import World
 from segtrain.runtime.stopping import StopRequest
 from segtrain.training import preflight
@@ -103,9 +104,7 @@ class Trainer:
                 self.optimiser.load(saved.training)
         self.fit_to_device = preflight.fit_to_device(self.engine, self.config, profile, self.dtype, world)
 
-        self._module: nn.Module = self.engine
-        if world.size > 1:
-            self._module = DistributedDataParallel(self.engine, broadcast_buffers=not self.spec.frozen_norm)
+        self._module = world.sharing_gradients(self.engine)
         self._records: list[StepRecord] = []
         self._saved_step, self._saved_at = self.progress.steps, self.progress.elapsed
         self._updating = False  # The weights and the counters are out of step, and must not be saved.
@@ -170,7 +169,9 @@ class Trainer:
             self._ticked = time.perf_counter()
             try:
                 yield steps
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 self._save_alone()
                 raise SegtrainError(
                     "The GPU ran out of memory. Free it of other programs; or raise train.accumulate, which keeps the "
@@ -196,20 +197,13 @@ class Trainer:
         return passes, waited
 
     def _step(self, passes: Passes, waited: float) -> None:
-        progress, device = self.progress, self.engine.device
-        # Seeded afresh, so that no random state needs saving.
-        seeds = np.random.SeedSequence([self.config.seed, progress.steps, self.world.rank])
-        torch.manual_seed(int(seeds.generate_state(1)[0]))
-        totals: dict[str, Tensor] = {}
-        for number, (batch, share) in enumerate(passes, 1):
-            with nullcontext() if number == len(passes) else self._without_sharing_gradients():
-                with autocast(device, self.dtype):
-                    losses = self._module(batch.to(device))
-                self.optimiser.backward(torch.stack(list(losses.values())).sum() * (share * self.world.size))
-            totals = {name: totals.get(name, 0) + share * loss.detach() for name, loss in losses.items()}
-
-        self._updating = True
-        norm = self.optimiser.step(progress.steps, self.done)
+        progress = self.progress
+        while True:
+            totals = self._backward(passes)
+            self._updating = True
+            norm = self.optimiser.step(progress.steps, self.done)
+            if progress.steps or not self.optimiser.began_too_high(norm):
+                break
         self.ema.update(progress.steps)
         progress.steps += 1
         progress.images += self.config.loop.batch_size
@@ -217,6 +211,21 @@ class Trainer:
         names = [name for batch, _ in passes for name in batch.names]
         self._records.append(StepRecord(progress.steps, names, totals, norm, waited))
         self._tick(training=True)
+
+    def _backward(self, passes: Passes) -> dict[str, Tensor]:
+        """Returns this rank's part of each loss."""
+        # Seeded afresh, so that no random state needs saving.
+        seeds = np.random.SeedSequence([self.config.seed, self.progress.steps, self.world.rank])
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
+        device = self.engine.device
+        totals: dict[str, Tensor] = {}
+        for number, (batch, share) in enumerate(passes, 1):
+            with nullcontext() if number == len(passes) else self._without_sharing_gradients():
+                with autocast(device, self.dtype):
+                    losses = self._module(batch.to(device))
+                self.optimiser.backward(torch.stack(list(losses.values())).sum() * (share * self.world.size))
+            totals = {name: totals.get(name, 0) + share * loss.detach() for name, loss in losses.items()}
+        return totals
 
     def _without_sharing_gradients(self) -> Any:
         return self._module.no_sync() if isinstance(self._module, DistributedDataParallel) else nullcontext()
@@ -234,9 +243,11 @@ class Trainer:
         good = np.isfinite(norms)
         for i, record in enumerate(records):
             self.progress.bad_in_a_row = 0 if good[i] else self.progress.bad_in_a_row + 1
-            if not good[i]:
-                self.progress.skipped += 1
-                cause = "gradient" if np.isfinite(losses[i]).all() else "loss"
+            self.progress.skipped += not good[i]
+            cause = "gradient" if np.isfinite(losses[i]).all() else "loss"
+            # The loss scale of fp16 rises until a gradient overflows, and then falls back.
+            is_routine = self.dtype == torch.float16 and cause == "gradient" and self.progress.bad_in_a_row == 1
+            if not good[i] and not is_routine:
                 images = some([name for _, names in gathered for name in names[i]], 64)
                 log.warning(f"Step {record.number} was skipped: its {cause} is not finite. Images: {images}")
 
@@ -410,8 +421,10 @@ def _models(setup: Setup) -> tuple[MaskRCNN, MaskRCNN]:
     torch.manual_seed(setup.config.seed)
     model = new_model(spec)
     if setup.config.quiet_predictors:
-        weights.quieten_predictors(model)
-    weights.load_start(model, origin, spec)
+        predictors.quieten(model)
+    weights.load_start(
+        model, origin, spec, as_named_in(spec.class_names, origin.heads.class_names if origin.heads else [])
+    )
     return model, copy.deepcopy(model)
 
 

@@ -8,7 +8,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 from scenes import contents
 
-from segtrain.model import weights
+from segtrain.model import downloads
 
 CONTENT = b"weights"
 NAME = f"coco-{hashlib.sha256(CONTENT).hexdigest()[:8]}.pth"  # as torchvision names its files
@@ -20,7 +20,7 @@ def served(tmp_path, monkeypatch):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / NAME).write_bytes(CONTENT)
     server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path / "site"))
-    published = weights.get_model_weights("maskrcnn_resnet50_fpn")["COCO_V1"].value
+    published = downloads.get_model_weights("maskrcnn_resnet50_fpn")["COCO_V1"].value
     monkeypatch.setattr(published, "url", f"http://127.0.0.1:{server.server_port}/{NAME}")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))

@@ -173,8 +173,8 @@ def test_load_model_follows_stocks_settings_and_its_own_training(learned):
 
 
 @pytest.mark.parametrize("factor", [0.37, 1.6])
-def test_the_transform_resizes_as_training_does(pretrained, factor):
-    transform, image = copy.deepcopy(pretrained[0].transform), scenes()[0].image
+def test_the_transform_resizes_as_training_does(untrained, factor):
+    transform, image = copy.deepcopy(untrained[0].transform), scenes()[0].image
     transform.preprocess, transform.image_mean, transform.image_std = Preprocess(Resize(factor)), [0] * 3, [1 / 255] * 3
     resized, _ = transform.resize(as_tensor(image))
     assert np.array_equal(resized.permute(1, 2, 0).round(), resample(image, Resize(factor).size(image.shape[:2])))
@@ -189,7 +189,8 @@ def test_the_loader_runs_without_segtrain_and_states_its_score(outlined, tmp_pat
     assert scores["export"]["mask_AP"] == pytest.approx(scores["checkpoint"]["mask_AP"], abs=0.04)
     assert scores["export"]["mask_AP"] > 0.1
     start, _ = first_weights("model.pt", "maskrcnn_resnet50_fpn")
-    assert (start.heads.mask_pool, start.heads.mask_margin) == (7, 0.1)
+    for name in ("class_names", "anchor_sizes", "preprocess", "mask_pool", "mask_margin", "outline_head"):
+        assert getattr(start.heads, name) == getattr(Checkpoint.load(outlined).spec, name)
 
 
 def test_deep_pictures_at_half_size_with_stocks_geometry(outlined, traced_once, tmp_path, monkeypatch):

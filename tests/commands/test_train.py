@@ -62,13 +62,9 @@ def test_what_a_run_writes(learned):
     "settings",
     [
         {"recipe": "torchvision", "model.engine": "torchvision"},
-        {"model.name": "maskrcnn_resnet50_fpn_v2", "model.engine": "torchvision", "train.amp": True},
+        {"model.name": "maskrcnn_resnet50_fpn_v2", "train.amp": True},
         {"model.weights": "none", "model.trainable_layers": 5, "train.amp": "bf16", "train.accumulate": 2},
         {"train.amp": "fp16", "data.image_size": 32, "train.batch_size": 1, "model.mask_rois": 1, "train.max_steps": 1},
-        pytest.param(
-            {"device": "cuda", "train.amp": "fp16", "train.max_steps": 12, "train.workers": 2}, marks=pytest.mark.cuda
-        ),
-        pytest.param({"device": "cuda", "model.engine": "torchvision"}, marks=pytest.mark.cuda),
     ],
     ids=str,
 )
@@ -89,13 +85,6 @@ def test_other_recipes_models_and_precisions_train(tmp_path, monkeypatch, settin
     assert all(value.isfinite().all() for value in saved.model.values())
     for layer in ("rpn.head.cls_logits", "roi_heads.box_head", "roi_heads.mask_predictor", "backbone.fpn"):
         assert any(not torch.equal(saved.model[key], first[key]) for key in first if key.startswith(layer)), layer
-
-
-@pytest.mark.cuda
-def test_it_learns_on_a_gpu(labelled, tmp_path):
-    settings = {"device": "cuda", "data.val_root": labelled, "data.image_size": 256, "train.max_steps": 300}
-    settings |= dict.fromkeys(["model.box_rois", "model.proposals", "model.test_proposals", "model.mask_rois"], AUTO)
-    assert Checkpoint.load(train_tiny(labelled, tmp_path, **settings)).mask_ap >= 0.7
 
 
 def test_patience_stops_a_run_that_is_not_improving(labelled, tmp_path):

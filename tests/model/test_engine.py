@@ -10,18 +10,18 @@ import torch
 from torch.nn.functional import softplus
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torchvision.models.detection._utils import Matcher
 from torchvision.ops import box_iou, nms
 
-from segtrain import SegtrainError
 from segtrain.batch import Batch
-from segtrain.model import boxes, parity, rpn
-from segtrain.model.build import new_model
+from segtrain.model import parity, rpn
 from segtrain.model.fast import FastEngine
 from segtrain.model.fast_network import FastNetwork
 from segtrain.model.frozen import Freezer
-from segtrain.model.matching import choose
+from segtrain.model.matching import choose, match_anchors
 from segtrain.model.nms import survivors
-from segtrain.model.parity import random_sample
+from segtrain.model.parity import random_model, random_sample
+from segtrain.model.spec import V2
 from segtrain.model.stock import StockEngine
 from segtrain.runtime.devices import autocast
 from segtrain.structures import Instances, Mask
@@ -44,53 +44,81 @@ BATCHES = {
 }
 
 
+@pytest.fixture(scope="module")
+def untrained_v2(untrained):
+    """Its proposals are too few to fill the box head's slots."""
+    spec = replace(untrained[1], name=V2, proposals=15)
+    return random_model(spec), spec
+
+
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("made", ["untrained", "untrained_v2"])
 @pytest.mark.parametrize(("case", "like_gpu"), [*((case, False) for case in BATCHES), ("mixed sizes", True)])
-def test_losses_and_every_gradient_are_stocks(pretrained, case, like_gpu, device, monkeypatch):
-    monkeypatch.setattr("segtrain.model.matching.PAIRS_AT_ONCE", 2**18)  # so that 300 objects take several chunks
+def test_proposals_losses_and_every_gradient_are_stocks(request, made, case, like_gpu, device, monkeypatch):
+    monkeypatch.setattr("segtrain.model.matching.PAIRS_AT_ONCE", 2**14)  # so that 300 objects take several chunks
     # On maps this small, one ReLU that rounding tips over moves the gradients of all earlier layers by 3e-4 or more.
     for relu in ("torch.nn.functional.relu", "torch.Tensor.relu", "torch.Tensor.relu_"):
         monkeypatch.setattr(relu, lambda values, inplace=False: softplus(values, beta=10))
-    model, spec = pretrained
+    model, spec = request.getfixturevalue(made)
     batch = Batch.of(BATCHES[case]()).to(device)
     with parity.without_tf32():
         ours, stock = parity.both_steps(
             copy.deepcopy(model).to(device), spec, batch, like_gpu=like_gpu or device == "cuda"
         )
     assert ours.losses == pytest.approx(stock.losses, rel=1e-4, abs=1e-6)
+    for own, wanted in zip(ours.proposals, stock.proposals, strict=True):
+        assert len(own) == len(wanted) and (box_iou(own, wanted).amax(0) > 0.99).float().mean() > 0.9
     assert ours.gradients.keys() == stock.gradients.keys()
     for name, wanted in stock.gradients.items():
         assert (ours.gradients[name] - wanted).norm() <= 1e-3 * wanted.norm() + 1e-7, name
     errors = [(ours.gradients[name] - one).norm() / one.norm() for name, one in stock.gradients.items() if one.any()]
-    assert torch.stack(errors).median() < 1e-5  # It is about 1e-6.
+    assert torch.stack(errors).median() < (1e-4 if spec.name == V2 else 1e-5)  # It is about a tenth of that.
 
 
-def test_live_batch_norm_is_stocks_too(pretrained):
-    spec = replace(pretrained[1], frozen_norm=False, trainable_layers=5)
-    ours, stock = parity.both_steps(new_model(spec), spec, Batch.of(BATCHES["mixed sizes"]()))
+def test_live_batch_norm_is_stocks_too(untrained):
+    spec = replace(untrained[1], frozen_norm=False, trainable_layers=5)
+    ours, stock = parity.both_steps(random_model(spec), spec, Batch.of(BATCHES["mixed sizes"]()))
     assert ours.losses == pytest.approx(stock.losses, rel=1e-3)
+    assert ours.gradient_error(stock) < 0.02
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_check_at_the_start_passes_and_can_fail(pretrained, device, monkeypatch):
-    model, spec = copy.deepcopy(pretrained[0]).to(device), pretrained[1]
-    parity.check_engine(model, spec, torch.bfloat16)
-    monkeypatch.setattr(boxes, "encode", lambda truth, reference, weights: truth - reference)
-    with pytest.raises(SegtrainError, match=r"loss_box_reg.*model\.engine=torchvision"):
-        parity.check_engine(model, spec, torch.float32)
-
-
-def test_batched_nms_is_greedy_nms_even_on_long_chains():
-    corners = torch.rand(6, 700, 2, generator=torch.Generator().manual_seed(0)) * 60
-    corners[0] = torch.arange(700)[:, None] * torch.tensor([2.0, 0])  # each box suppresses only the next
-    listed, real = torch.cat((corners, corners + 15), -1), corners[..., 1] < 55
-    for kept, own, usable in zip(survivors(listed, real, 0.7, batched=True), listed, real):
+@pytest.mark.parametrize("threshold", [0.3, 0.7])
+def test_batched_nms_is_greedy_nms_even_on_long_chains(threshold, device, monkeypatch):
+    monkeypatch.setattr("segtrain.model.nms.TILE_PAIRS_AT_ONCE", 50)
+    random = torch.Generator().manual_seed(0)
+    corners = torch.rand(6, 700, 2, generator=random) * torch.tensor([0, 3, 20, 60, 200, 900])[:, None, None]
+    sides = 15 * torch.randn(6, 700, 2, generator=random).mul(0.4).exp()
+    corners[0], sides[0] = torch.arange(700)[:, None] * torch.tensor([2.0, 0]), 15  # each suppresses those just after
+    listed, real = torch.cat((corners, corners + sides), -1), torch.rand(6, 700, generator=random) < 0.9
+    real[0], real[1, 3:], listed[1, 5] = True, False, torch.nan
+    for kept, own, usable in zip(survivors(listed.to(device), real.to(device), threshold, batched=True), listed, real):
         index = usable.nonzero()[:, 0]
-        assert kept.nonzero()[:, 0].tolist() == index[nms(own[index], -index.float(), 0.7)].tolist()
+        assert kept.nonzero()[:, 0].tolist() == index[nms(own[index], -index.float(), threshold)].tolist()
+    assert not survivors(listed.to(device), (real & False).to(device), threshold, batched=True).any()
 
 
-def test_samples_are_random_and_never_padding_or_crowd(pretrained):
-    region, batch = pretrained[0].rpn, Batch.of(BATCHES["crowd"]())
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("seed", range(4))
+def test_anchors_are_matched_as_by_stocks_matcher_with_every_tie(untrained, seed, device, monkeypatch):
+    monkeypatch.setattr("segtrain.model.matching.PAIRS_AT_ONCE", 2**15)
+    cells = rpn.Settings.of(untrained[0].rpn, device).cell_anchors
+    anchors = rpn.anchors(cells, ((40, 56), (20, 28), (10, 14), (5, 7), (3, 4)))
+    random, counts = torch.Generator().manual_seed(seed), (150, 3, 0)
+    corners = torch.randint(0, 150, (3, 150, 2), generator=random)
+    sides = 2 ** torch.randint(0, 8, (3, 150, 2), generator=random)  # specks, lines, and many of one size
+    truth = torch.cat((corners, corners + sides), -1) * (torch.arange(150) < torch.tensor(counts)[:, None])[..., None]
+    truth = truth.float().to(device)
+    best, which, closest = match_anchors(anchors, truth)
+    assert not best[2].any() and not closest[2].any()
+    for i in (0, 1):
+        ious = box_iou(truth[i, : counts[i]], anchors).cpu()
+        assert torch.equal(best[i].cpu(), ious.amax(0)) and torch.equal(which[i].cpu(), ious.argmax(0))
+        assert torch.equal(closest[i].cpu(), Matcher(2, 2, allow_low_quality_matches=True)(ious) >= 0)
+
+
+def test_samples_are_random_and_never_padding_or_crowd(untrained):
+    region, batch = untrained[0].rpn, Batch.of(BATCHES["crowd"]())
     anchors = rpn.anchors(rpn.Settings.of(region, "cpu").cell_anchors, ((24, 24), (12, 12), (6, 6), (3, 3), (2, 2)))
     first, second = (
         choose(anchors[None], None, batch, region.proposal_matcher, region.fg_bg_sampler, True) for _ in "12"
@@ -133,13 +161,15 @@ class Watch(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def with_every_addition(pretrained, **changes):
+def as_v2(untrained):
+    return with_every_addition(untrained, name=V2)
+
+
+def with_every_addition(untrained, **changes):
     """The model and its spec, with all that stock lacks."""
-    spec = replace(pretrained[1], outline_head=True, pixel_labels=(2,), balanced_rois=True, quality_scores=True)
+    spec = replace(untrained[1], outline_head=True, pixel_labels=(2,), balanced_rois=True, quality_scores=True)
     spec = replace(spec, mask_pool=7, mask_margin=0.05, **changes)
-    model = new_model(spec)
-    model.load_state_dict(pretrained[0].state_dict(), strict=False)
-    return model, spec
+    return random_model(spec), spec
 
 
 def watched_step(engine, images, dtype=torch.float32):
@@ -154,14 +184,14 @@ def watched_step(engine, images, dtype=torch.float32):
     return watch
 
 
-def test_a_gpus_path_reads_little_and_does_not_grow_with_the_batch(pretrained):
-    engine = FastEngine(copy.deepcopy(pretrained[0]), replace(pretrained[1], mask_rois=1), like_gpu=True).train()
+def test_a_gpus_path_reads_little_and_does_not_grow_with_the_batch(untrained):
+    engine = FastEngine(copy.deepcopy(untrained[0]), replace(untrained[1], mask_rois=1), like_gpu=True).train()
     watched_step(engine, 1)  # fills the caches
     two, eight = watched_step(engine, 2), watched_step(engine, 8)
     assert 0 < eight.reads <= 6
     assert eight.calls == two.calls
 
-    fuller = FastEngine(*with_every_addition(pretrained, mask_rois=1), like_gpu=True).train()
+    fuller = FastEngine(*with_every_addition(untrained, mask_rois=1), like_gpu=True).train()
     watched_step(fuller, 1)
     fuller_two, fuller_eight = watched_step(fuller, 2), watched_step(fuller, 8)
     assert fuller_eight.reads == eight.reads
@@ -170,8 +200,8 @@ def test_a_gpus_path_reads_little_and_does_not_grow_with_the_batch(pretrained):
 
 
 @pytest.mark.parametrize("kind", [FastEngine, StockEngine])
-def test_boxes_stay_float32_under_amp(pretrained, kind):
-    engine = kind(copy.deepcopy(pretrained[0]), pretrained[1]).train()
+def test_boxes_stay_float32_under_amp(untrained, kind):
+    engine = kind(copy.deepcopy(untrained[0]), untrained[1]).train()
     assert watched_step(engine, 1, torch.bfloat16).box_types - {torch.int64} == {torch.float32}
 
 
@@ -193,9 +223,9 @@ class Elsewhere(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("made", [copy.deepcopy, with_every_addition])
-def test_no_tensor_is_made_on_the_wrong_device(pretrained, made):
-    model, spec = made(pretrained)
+@pytest.mark.parametrize("made", [copy.deepcopy, with_every_addition, as_v2])
+def test_no_tensor_is_made_on_the_wrong_device(untrained, made):
+    model, spec = made(untrained)
     engine = FastEngine(model.to("meta"), spec)
     batch = Batch.of(BATCHES["crowd"](), maps=spec.wanted_maps).to("meta")
     with Elsewhere():
@@ -207,24 +237,26 @@ def test_no_tensor_is_made_on_the_wrong_device(pretrained, made):
 
 
 @pytest.mark.parametrize("made", [copy.deepcopy, with_every_addition])
-def test_a_diverged_model_gives_a_bad_loss_and_no_crash(pretrained, made):
-    model, spec = made(pretrained)
+def test_a_diverged_model_gives_a_bad_loss_and_no_crash(untrained, made):
+    model, spec = made(untrained)
     torch.nn.init.constant_(model.rpn.head.bbox_pred.weight, torch.nan)
     losses = FastEngine(model, spec).train()(Batch.of(BATCHES["one empty"](), maps=spec.wanted_maps))
     assert not sum(losses.values()).isfinite()
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("case", BATCHES)
-def test_the_additions_give_every_weight_a_finite_gradient(pretrained, case, device):
-    model, spec = with_every_addition(pretrained)
+@pytest.mark.parametrize("made", [with_every_addition, as_v2])
+def test_the_additions_give_every_weight_a_finite_gradient(untrained, made, device):
+    model, spec = made(untrained)
     engine = FastEngine(model.to(device), spec).train()
-    sum(engine(Batch.of(BATCHES[case](), maps=spec.wanted_maps).to(device)).values()).backward()
-    assert all(weight.grad.isfinite().all() for weight in model.parameters() if weight.requires_grad)
+    for case, samples in BATCHES.items():
+        engine.zero_grad()
+        sum(engine(Batch.of(samples(), maps=spec.wanted_maps).to(device)).values()).backward()
+        assert all(weight.grad.isfinite().all() for weight in model.parameters() if weight.requires_grad), case
 
 
-def test_balanced_rois_give_a_rare_class_more_than_its_count(pretrained):
-    heads, sample = pretrained[0].roi_heads, random_sample((256, 256), 40, 1, 0, largest=0.1)
+def test_balanced_rois_give_a_rare_class_more_than_its_count(untrained):
+    heads, sample = untrained[0].roi_heads, random_sample((256, 256), 40, 1, 0, largest=0.1)
     sample.truth.labels[0] = 2
     batch = Batch.of([sample] * 200)
     torch.manual_seed(0)

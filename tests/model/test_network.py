@@ -12,12 +12,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from segtrain.batch import Batch, Sample
 from segtrain.checkpoint import Checkpoint
 from segtrain.model import parity
-from segtrain.model.build import network_for, new_model, restored_model
+from segtrain.model.build import network_for, restored_model
 from segtrain.model.fast_network import FastNetwork, expected_iou
 from segtrain.model.frozen import Freezer
 from segtrain.model.parity import random_sample
 from segtrain.model.pooling import ExportedPyramid, Pyramid
-from segtrain.model.spec import BY_AREA, Limits
+from segtrain.model.spec import BY_AREA, V2, Limits
 from segtrain.pictures.preprocess import Preprocess
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -40,18 +40,16 @@ def assert_stocks(networks, stock, spec):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_every_path_gives_stocks_detections(pretrained, device, monkeypatch):
+def test_every_path_gives_stocks_detections(untrained, device, monkeypatch):
     monkeypatch.setattr("segtrain.model.fast_network.BINS_AT_ONCE_ON_CPU", 1000)  # so that the heads run in parts
-    stock, spec = copy.deepcopy(pretrained[0]).to(device).eval(), pretrained[1]
+    stock, spec = copy.deepcopy(untrained[0]).to(device).eval(), untrained[1]
     networks = [network_for(name, stock, spec, torch.float32) for name in ("fast", "torchvision")]
     assert_stocks([*networks, FastNetwork(stock, spec, PLAIN, like_gpu=True)], stock, spec)
 
 
-def test_v2_gives_stocks_detections(pretrained):
-    spec = replace(pretrained[1], name="maskrcnn_resnet50_fpn_v2")
-    torch.manual_seed(0)
-    stock = new_model(spec).eval()
-    stock.backbone.body.load_state_dict(pretrained[0].backbone.body.state_dict())
+def test_v2_gives_stocks_detections(untrained):
+    spec = replace(untrained[1], name=V2)
+    stock = parity.random_model(spec).eval()
     for layer in stock.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.running_mean.normal_(0, 0.1)

@@ -194,10 +194,14 @@ def test_a_run_of_mostly_skipped_steps_fails_and_stays_failed(labelled, tmp_path
     assert not (tmp_path / "metrics.json").exists()
 
 
-def test_memory_is_probed_and_running_out_later_saves(labelled, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError(), RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED")],
+)
+def test_memory_is_probed_and_running_out_later_saves(labelled, tmp_path, monkeypatch, error):
     def run_out(n, batch, _losses):
         if len(batch) > 2 or n == 7:  # two probes, then two steps of two passes
-            raise torch.OutOfMemoryError
+            raise error
 
     at_forward(monkeypatch, run_out)
     monkeypatch.setattr(preflight, "can_be_probed", lambda _device: True)
@@ -256,6 +260,7 @@ def test_two_ranks_keep_equal_weights_and_score_as_one(learned, tmp_path, engine
     done = on_two_ranks("empty", settings | {"train.save_every_seconds": 2})
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("equal weights") == 1
+    assert "Warning" not in done.stderr
     call(evaluate, checkpoint=tmp_path / "run", run__dir=tmp_path / "alone", device="cpu")
     two, one = (json.loads((tmp_path / name / "metrics.json").read_text())["segm"] for name in ("run", "alone"))
     assert two == one

@@ -1,6 +1,7 @@
 """Clipping, the weight average and accumulation."""
 
 import copy
+from contextlib import nullcontext
 from functools import partialmethod
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from scenes import train_tiny
 from torch import nn
 
+from segtrain.checkpoint import Checkpoint
 from segtrain.config.run_config import OptimiserConfig
 from segtrain.model.fast import FastEngine
 from segtrain.training.optimiser import ModelEma, Optimiser
@@ -76,6 +78,23 @@ def test_a_run_saves_the_average_as_its_model(labelled, tmp_path, monkeypatch):
     assert (average - weight).abs().max() > 1e-5
     for saved in (last, best):
         torch.testing.assert_close(saved["model"][key], average, rtol=0, atol=1e-8)
+
+
+def test_fp16_finds_its_loss_scale_on_the_first_step_and_a_later_overflow_is_routine(labelled, tmp_path, monkeypatch):
+    """A CPU is very slow in fp16, so this computes in float32, and overflows past a scale that falls at step 3."""
+    backward, scales = Optimiser.backward, []
+
+    def overflowing(optimiser, loss):
+        scales.append(optimiser.scaler.get_scale())
+        backward(optimiser, loss)
+        optimiser.weights[0].grad *= torch.inf if scales[-1] > (2**15 if len(scales) < 6 else 2**14) else 1
+
+    monkeypatch.setattr(Optimiser, "backward", overflowing)
+    monkeypatch.setattr("torch.autocast", lambda *_, **__: nullcontext())
+    run = train_tiny(labelled, tmp_path, **{"train.amp": "fp16", "predict.amp": False})
+    assert scales == [2.0**power for power in (18, 17, 16, 15, 15, 15, 14)]
+    assert Checkpoint.load(run).progress.skipped == 1
+    assert "skipped" not in (run / "train.log").read_text(encoding="utf-8")
 
 
 def test_unequal_passes_add_up_to_the_gradient_of_one(labelled, tmp_path, monkeypatch):

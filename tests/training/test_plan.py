@@ -1,17 +1,23 @@
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
 import yaml
-from scenes import dotted
+from scenes import dotted, opened
 
 from segtrain.config.options import AUTO, configure
+from segtrain.data.loading import StepBatches
 from segtrain.data.profile import Profile
-from segtrain.data.samples import repeat_factors
+from segtrain.data.samples import SampleStream, repeat_factors
+from segtrain.model.spec import STOCK, ModelSpec
+from segtrain.model.weights import coco_heads
+from segtrain.pictures.preprocess import Preprocess
+from segtrain.structures import Resize
 from segtrain.training.cost import Hardware
 from segtrain.training.optimiser import rate_factor
 from segtrain.training.plan import plan
+from segtrain.training.preflight import largest_shape, padded_shapes
 
 CPU, GPU = Hardware(False, 1, 300, 300), Hardware(True, 1, 50_000, 50_000)
 
@@ -115,14 +121,93 @@ def test_any_plan_is_valid_explained_and_its_own_fixed_point(seed):
     image, side, objects, images = np.exp(random.uniform([2.5, 0, 0, 0], [9, 7, 6, 6])).astype(int).tolist()
     data, hardware = profile((image, 2 * image), side, objects, images, seed=seed), [CPU, GPU][seed % 2]
     length = [{}, {"train.epochs": 3}, {"train.max_steps": 1}, {"train.max_minutes": 90}][seed // 2 % 4]
-    made = plan(configure(length | {"train.lr": 0.123}), data, data, hardware, trained_heads=None)
+    start = [None, COCO, ModelSpec(["a"], preprocess=Preprocess(Resize(scale=1.5)))][seed % 3]
+    made = plan(configure(length | {"train.lr": 0.123}), data, data, hardware, start)
     settings = made.config.as_settings()
     assert settings["train.lr"] == 0.123
     assert all(made.reasons.values())
     assert [key for key, value in settings.items() if value == AUTO] == ["model.weights"]  # not the plan's to settle
     assert "numpy" not in yaml.dump(asdict(made.config))  # A checkpoint cannot hold its numbers.
     saved = yaml.safe_load(yaml.safe_dump(settings))
-    assert plan(configure(saved), data, data, hardware, trained_heads=None).config == made.config
+    assert plan(configure(saved), data, data, hardware, start).config == made.config
+
+
+T4, H100 = Hardware(True, 1, 8_000, 8_000), Hardware(True, 1, 52_800, 52_800)
+EIGHT_H100 = Hardware(True, 8, 8 * 52_800, 8 * 52_800)
+COCO = coco_heads(STOCK.name)
+
+
+def from_start(start, data, hardware=CPU, **settings):
+    return plan(configure(dotted(settings)), data, data, hardware, start).config
+
+
+@pytest.mark.parametrize("hardware", [T4, H100, EIGHT_H100], ids=["T4", "H100", "8 x H100"])
+def test_a_gpu_gets_what_an_experienced_person_would_choose(hardware):
+    """Detectron2's own recipes, and the usual advice for fine-tuning, stand for that person."""
+    photos, cells, many = (
+        from_start(COCO, data, hardware)
+        for data in (profile((480, 640), 90, 7, 200), profile((520, 696), 18, 60), profile((480, 640), 160, 2, 118_000))
+    )
+    for config in (photos, cells, many):
+        model = config.model
+        assert (model.proposals, model.box_rois, model.positive_fraction, model.mask_rois) == (2000, 512, 0.25, 128)
+        assert (model.mask_pool, model.anchor_sizes, model.anchor_ratios) == (14, [32, 64, 128, 256, 512], [0.5, 1, 2])
+        assert config.optimiser.optimizer == "adamw" and 3e-5 <= config.optimiser.lr <= 3e-4
+    assert photos.resize == many.resize == Resize(long_side=1333, short_side=800)
+    assert 2 <= cells.resize.scale <= 3 and 512 <= cells.augment.crop <= 1024
+    for config in (photos, cells):
+        assert 8 <= config.loop.batch_size <= 16 and 2000 <= config.length.max_steps <= 10_000
+    assert many.loop.batch_size == 8 * hardware.ranks
+    assert 12 <= many.length.max_steps * many.loop.batch_size / 118_000 <= 37  # from the 1x schedule to the 3x
+
+
+def test_on_a_gpu_only_a_short_time_lowers_the_effort():
+    data = profile((480, 640), 90, 7, 200)
+    best = from_start(None, data, T4).model
+    assert (
+        from_start(None, data, T4, train__epochs=2).model
+        == from_start(None, data, H100, train__max_minutes=20).model
+        == best
+    )
+    assert from_start(None, data, T4, train__max_minutes=5).model.mask_rois < best.mask_rois
+
+
+def test_a_start_that_knows_the_objects_keeps_its_scale_and_anchors_however_short_the_run():
+    old = profile(side=25)
+    first = from_start(None, old, train__max_minutes=200)
+    start = ModelSpec(["A"], anchor_sizes=tuple(first.model.anchor_sizes), preprocess=Preprocess(first.resize))
+    alike, large = (with_class(old, "b", (side, side), 9) for side in (20, 120))
+    assert from_start(None, alike, train__max_minutes=1).resize != first.resize
+    for data in (alike, large):
+        config = from_start(start, data, train__max_minutes=1)
+        assert (config.resize, config.model.anchor_sizes) == (first.resize, first.model.anchor_sizes)
+    assert from_start(replace(start, class_names=["z"]), alike, train__max_minutes=1).resize != first.resize
+
+
+def test_objects_that_fall_outside_a_start_get_a_scale_or_anchors_of_their_own():
+    start = ModelSpec(["a"], preprocess=Preprocess(Resize(long_side=512)))
+    tiny = from_start(start, profile((3000, 4000), 14, 300), train__max_minutes=5)
+    assert tiny.resize.scale >= 1 and tiny.augment.crop
+    small = from_start(start, with_class(profile(side=200, objects=1), "b", (9, 9), 4), data__image_size=512)
+    assert small.model.anchor_sizes == [8, 32, 128, 256, 512]
+    assert min(from_start(COCO, profile(tall=5)).model.anchor_ratios) > 2
+
+
+def test_a_start_at_a_fine_scale_is_never_trained_on_huge_whole_pictures():
+    start = ModelSpec(["a"], preprocess=Preprocess(Resize(scale=1.0)))
+    config = from_start(start, with_class(profile((3000, 4000), 600, 2), "crack", (900, 3000), 4), train__max_minutes=2)
+    assert config.augment.crop or max(config.resize.size((3000, 4000))) <= 1333
+
+
+@pytest.mark.parametrize("augment", [{}, {"augment.rotate90": 0.5}, {"augment.crop": 128}], ids=str)
+def test_the_count_of_padded_shapes_is_about_that_of_real_batches(labelled, augment):
+    images = opened(labelled).all
+    data, settings = Profile.of(images), {"data.image_size": 256, "augment.scale_jitter": 0.7} | augment
+    config = plan(configure(settings), data, data, CPU, None).config
+    batches = StepBatches(SampleStream(images, config.resize, config.augment, 0), batch_size=2)
+    real = {tuple(batches[step][0][0].images.shape[1:3]) for step in range(250)}
+    assert 0.9 * len(real) <= len(padded_shapes(data, config, 2, 32)) <= 1.6 * len(real)
+    assert largest_shape(data, config, 32) == tuple(np.max(list(real), 0))
 
 
 def test_rare_classes_are_repeated():
