@@ -14,7 +14,7 @@ from segtrain.model.backbone import FoldedBackbone
 from segtrain.model.engine import Engine
 from segtrain.model.matching import Chosen, choose, with_true_boxes
 from segtrain.model.pooling import Pyramid
-from segtrain.model.spec import ModelSpec
+from segtrain.model.spec import V2, ModelSpec
 from segtrain.runtime.devices import autocast
 from segtrain.structures import round_up
 
@@ -51,6 +51,9 @@ class FastEngine(Engine):
 
     def features(self, batch: Batch) -> Features:
         stem, levels = self.backbone(self.normalise(batch.images, batch.sizes))
+        if self.spec.name == V2 and levels[0].is_cpu and levels[0].requires_grad:
+            for level in levels:  # Its gradient is a slice of the table's, on which BatchNorm is several times slower.
+                level.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
         return Features(Pyramid(levels), self.outline_head(stem, levels[0]) if self.spec.outline_head else None)
 
     def propose(self, batch: Batch, pyramid: Pyramid, count: int) -> tuple[Tensor, Tensor]:
