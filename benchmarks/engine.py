@@ -45,14 +45,18 @@ class Case(NamedTuple):
     size: Size
     objects: int  # in each image
     name: str = SPEC.name
+    tuned: bool = False  # by cuDNN, as a run is if it has few shapes. Stock's RoI counts change too often for that.
 
     def __str__(self) -> str:
         return f"{self.size[0]} x {self.size[1]}, {self.objects} objects{', v2' if self.name == V2 else ''}"
 
 
-PHOTOS, CROPS = Case((800, 1344), 7), Case((640, 640), 150)  # what a GPU's plan trains on
+PHOTOS, CROPS = Case((800, 1344), 7), Case((640, 640), 150, tuned=True)  # what a GPU's plan trains on
 SIZES = Case((256, 256), 50), Case((512, 512), 4), Case((800, 800), 4), Case((800, 800), 100)
-IMAGES, STEPS, PICTURES, STOCK_BATCH = (8, 10, 64, 8) if GPU else (2, 1, 4, 2)  # in a step, a turn, a folder, a batch
+IMAGES, STEPS, PICTURES, STOCK_BATCH = 2, 1, 4, 2  # in a step, in a turn, in a folder, in a batch of predictions
+if GPU:
+    IS_LARGE = torch.cuda.get_device_properties(DEVICE).total_memory > 60e9
+    IMAGES, STEPS, PICTURES, STOCK_BATCH = (8, 8, 32, 8) if IS_LARGE else (4, 3, 16, 4)
 HALF = devices.precision(AUTO, DEVICE, auto_on_cpu=True)
 SIDES = "stock", "fast"
 
@@ -108,7 +112,7 @@ def training_step(side: str, case: Case, images: int, dtype: torch.dtype, steps:
             optimiser.step(0, 0)
 
     def several() -> None:
-        torch.backends.cudnn.benchmark = side == "fast"  # Stock's RoI counts change too often for it.
+        torch.backends.cudnn.benchmark = side == "fast" and case.tuned
         for _ in range(steps):
             step()
         finish()

@@ -88,7 +88,7 @@ def run_all(wheels: Path, out: Path, data: str | None, scratch: Path) -> bool:
     # Only these files are collected, since others need more packages. A CPU runs the same tests' CPU cases.
     files = [str(path) for path in sorted(REPO.glob("tests/**/test_*.py")) if b"mark.cuda" in path.read_bytes()]
     tests = ["-m", "pytest", "-q", "--tb=short", *(["-m", "cuda"] if on_gpu else ["-k", "cpu"]), *files]
-    timings = ["benchmarks/engine.py", "--profile", str(out), "--only", "training", "batches", "profile"]
+    timings = ["benchmarks/engine.py", "--profile", str(out), "--only", "profile", "batches", "training"]
     timings += ["loading", "--data", os.path.abspath(data)] if data else []
     training = ["train.py", "model.weights=none", f"train.max_minutes={TRAINING_MINUTES}", f"run.dir={scratch / 'run'}"]
     out.mkdir(parents=True, exist_ok=True)

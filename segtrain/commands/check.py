@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from segtrain.commands.train import first_weights, for_start
+from segtrain.commands.train import first_weights, following
 from segtrain.config.options import AUTO, Options
 from segtrain.config.run_config import RunConfig
 from segtrain.data.dataset import DataSet
@@ -40,8 +40,10 @@ def check(options: Options) -> dict[str, Any]:
         trained_heads = weights.coco_heads(options.model.name) if is_coco else None
     else:
         start, history = first_weights(choice, options.model.name)
-        trained_heads, data = start.named_for(data.all.class_names).heads, data.after(history)
-        options = for_start(options, start)
+        start = start.named_for(data.all.class_names)
+        trained_heads, options = start.heads, following(start, options, data)
+        reading = located(options.data)
+        data = DataSet.of(scan_all(reading), reading, history)
     hardware = Hardware.of(choose_device(options.device), 1, options)
     folder = output_folder(options.run.dir, "check", data.folders)
     outputs = Outputs(folder, "check", ["dataset.json", "report.html"], data.named_files())

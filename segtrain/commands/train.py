@@ -14,16 +14,16 @@ from segtrain.commands import results
 from segtrain.config.options import AUTO, LENGTH_KEYS, Options
 from segtrain.config.run_config import RunConfig
 from segtrain.data.catalog import NO_SPLIT
-from segtrain.data.classes import as_named_in
 from segtrain.data.dataset import DataSet, open_data
 from segtrain.data.records import SPLITS
 from segtrain.data.samples import SampleStream
 from segtrain.data.scan import located
 from segtrain.data.splits import NO_HISTORY, History
 from segtrain.errors import SegtrainError
-from segtrain.model import downloads, predictors, weights
+from segtrain.model import downloads, weights
 from segtrain.model.build import restored_model
 from segtrain.model.spec import BY_AREA, STOCK, ModelSpec
+from segtrain.pictures.preprocess import RGB
 from segtrain.runtime import devices, drivers
 from segtrain.runtime.console import duration, log, log_silenced, some, table
 from segtrain.runtime.distributed import World, joined
@@ -33,6 +33,7 @@ from segtrain.runtime.stopping import Invocation, StopRequest
 from segtrain.training import preflight
 from segtrain.training.cost import Hardware
 from segtrain.training.plan import plan
+from segtrain.training.plan_view import FirstHeads
 from segtrain.training.run_folder import RunFolder
 from segtrain.training.trainer import Best, Setup, Trainer, is_over, out_of_patience, picture_store, share_done
 
@@ -78,10 +79,21 @@ def first_weights(choice: str, model_name: str) -> tuple[weights.Start, History]
     return start, saved.data.history("the first weights")
 
 
-def for_start(options: Options, start: weights.Start) -> Options:
-    """Trained heads say which model they are."""
-    model = {"model.name": start.heads.name} if start.heads and options.model.name == STOCK.name else {}
-    return options.updated({"model.weights": start.source} | model)
+def following(start: weights.Start, options: Options, data: DataSet) -> Options:
+    """Trained heads say which model they are. If they know the objects, such pictures are also read as theirs were."""
+    settings: dict[str, Any] = {}
+    if start.heads and FirstHeads.of(start.heads, data.all.class_names).knows_the_objects:
+        theirs, own = start.heads.preprocess, data.all.preprocess
+        if theirs.channels != own.channels and len(own.channels or range(RGB)) in theirs.file_depths:
+            settings["data.channels"] = theirs.channels
+        if theirs.intensity.fixed and theirs.intensity.deep == own.intensity.deep:
+            settings["data.intensity"] = theirs.intensity.fixed
+    settings = {key: value for key, value in settings.items() if key not in options.given}
+    if settings:
+        log.info(f"The pictures are read with the first weights' {' and '.join(settings)}.")
+    if start.heads and options.model.name == STOCK.name:
+        settings["model.name"] = start.heads.name
+    return options.updated(settings | {"model.weights": start.source})
 
 
 def _prepare(
@@ -107,9 +119,10 @@ def _prepare(
     else:
         data = open_data(options.data)  # before any download, so that a wrong path fails at once
         origin, history = first_weights(options.model.weights, options.model.name)
-        origin, data = origin.named_for(data.all.class_names), data.after(history)
+        origin = origin.named_for(data.all.class_names)
         fell_back = options.model.weights == AUTO and origin.source == "imagenet"
-        options = for_start(options, origin)
+        asked, options = options, following(origin, options, data)
+        data = data.after(history) if options.data == asked.data else open_data(options.data, history)
     options = options.model_copy(update={"data": data.options})
     data.announce()
 
@@ -245,9 +258,10 @@ def _origin_line(config: RunConfig) -> str:
 
 
 def _kept_line(heads: ModelSpec, class_names: list[str]) -> str:
-    names = as_named_in(class_names, heads.class_names)
-    known = predictors.known_classes(heads, names)
-    kept, new = ([own for own, name in zip(class_names, names) if (name in known) == side] for side in (True, False))
+    known = FirstHeads.of(heads, class_names).known
+    kept, new = (
+        [name for label, name in enumerate(class_names, 1) if (label in known) == side] for side in (True, False)
+    )
     return f"Classes kept from them: {some(kept, 12) or 'none'}. New classes: {some(new, 12) or 'none'}."
 
 

@@ -18,7 +18,7 @@ from segtrain.model.build import new_model
 from segtrain.model.fast import FastEngine
 from segtrain.model.spec import ModelSpec
 from segtrain.model.stock import StockEngine, StockRoIHeads, StockRpn
-from segtrain.runtime.devices import autocast
+from segtrain.runtime.devices import autocast, cudnn_tuning
 from segtrain.structures import Instances, Mask, Size
 
 RESIDUAL_GAIN = 0.2
@@ -139,5 +139,16 @@ def _aligned_targets(masks: Tensor, boxes: Tensor, matched: Tensor, grid: int) -
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
-        yield
+    """Through the settings that came with torch 2.9. The older ones raise if a caller has used these."""
+    backends: Any = torch.backends
+    changed = [
+        one for one in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul) if one.fp32_precision == "tf32"
+    ]
+    for one in changed:
+        one.fp32_precision = "ieee"
+    try:
+        with cudnn_tuning(False):
+            yield
+    finally:
+        for one in changed:
+            one.fp32_precision = "tf32"

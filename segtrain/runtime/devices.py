@@ -70,7 +70,7 @@ def using(device: torch.device) -> Iterator[None]:
     try:
         torch.ones(1, device=device).item()
     except RuntimeError as error:
-        fault = drivers.gpu_fault() or "See nvidia-smi."
+        fault = (not is_out_of_memory(error) and drivers.gpu_fault()) or "See nvidia-smi for what is using it."
         raise SegtrainError(
             f"{device} cannot be used ({str(error).splitlines()[0]}). {fault}\nOr set device=cpu."
         ) from None

@@ -59,13 +59,22 @@ def gpu_fault() -> str | None:
     facts = f"The {gpu.name} has driver {gpu.driver}, and this PyTorch {own}."
     suited = [build for build in BUILDS if build.suits(gpu)]
     usable = [build for build in suited if gpu.driver >= build.least_driver]
+    if _installed_build_suits(gpu):
+        return f"{facts} Those suit each other, so see nvidia-smi for whether the GPU is full, reserved or faulty."
     if not suited:
         return f"{facts} The card is too old for any current PyTorch."
     if not usable:
         return f"{facts} Install driver {suited[0].least_driver} or later."
-    if any(build.cuda == torch.version.cuda for build in usable):
-        return f"{facts} Those suit each other, so see nvidia-smi for whether the GPU is full, reserved or faulty."
     return f"{facts} This mends it:\n\n    {_pip_command(usable[0])}\n"
+
+
+def _installed_build_suits(gpu: Gpu) -> bool:
+    """A driver serves every build of one major version of CUDA. A kernel serves later cards of its own generation."""
+    major = (torch.version.cuda or "").partition(".")[0]
+    if not any(build.cuda.startswith(f"{major}.") and gpu.driver >= build.least_driver for build in BUILDS):
+        return False
+    built = [int(number) / 10 for number in re.findall(r"sm_(\d+)", torch._C._cuda_getArchFlags() or "")]
+    return gpu.capability is None or any(int(gpu.capability) <= one <= gpu.capability for one in built)
 
 
 def _are_hidden() -> bool:

@@ -23,7 +23,8 @@ STOCK_ENGINE = 2  # times the cost
 LEAST_GPU_STEP_SECONDS = 0.05  # that the host takes to launch its kernels
 
 # Sustained GFLOP/s: of a GPU's multiprocessor, and of a CPU's core.
-GPU_FLOAT32, GPU_HALF_BEFORE_AMPERE, GPU_HALF = 100, 200, 400
+GPU_FLOAT32, GPU_HALF = 100, 400
+GPU_HALF_BY_GENERATION = {6: 100, 7: 200, 9: 800, 10: 800}  # Pascal; Volta and Turing; Hopper; the B200
 CPU_AVX2, CPU_AVX512, CPU_AVX512_HALF = 65, 160, 320
 CORE_SCALING = 0.85  # n cores do the work of n to this power
 
@@ -85,8 +86,8 @@ def _v2_rpn_gflop(model: ModelConfig, pixels: float) -> float:
 def _speed(device: torch.device, dtype: torch.dtype) -> float:
     half = dtype != torch.float32
     if device.type == "cuda":
-        in_half = GPU_HALF if devices.has_native_bf16(device) else GPU_HALF_BEFORE_AMPERE
-        return torch.cuda.get_device_properties(device).multi_processor_count * (in_half if half else GPU_FLOAT32)
+        gpu = torch.cuda.get_device_properties(device)
+        return gpu.multi_processor_count * (GPU_HALF_BY_GENERATION.get(gpu.major, GPU_HALF) if half else GPU_FLOAT32)
     each = CPU_AVX2
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         each = CPU_AVX512_HALF if half else CPU_AVX512

@@ -35,6 +35,7 @@ from segtrain.training.plan_view import (
     Choices,
     FirstHeads,
     View,
+    as_typed,
     at,
     erased_classes,
     finer_by,
@@ -202,7 +203,7 @@ def _work(
     effort: float,
 ) -> Work:
     choices = Choices()
-    view = plan_view(options, choices, sketch, pixel_labels(options, choices, train), trained, effort)
+    view = plan_view(options, choices, sketch, pixel_labels(options, choices, train, trained), trained, effort)
     heads = plan_heads(options, choices, train, view.pixel_labels, trained.spec if trained else None, effort)
     as_cut = sketch.cut(view.cut_labels, view.resize, view.crop)
     model = plan_model(options, choices, view, heads, train, as_cut, val, trained, effort)
@@ -368,8 +369,7 @@ def _erased_warnings(work: Work, sketch: Profile, hardware: Hardware) -> list[st
     if not erased:
         return []
     finer = finer_by(work.view.resize, max(erased.values()))
-    sizes = {"data.scale": finer.scale, "data.image_size": finer.long_side, "data.short_side": finer.short_side}
-    settings = " ".join(f"{key}={value:g}" for key, value in sizes.items() if value)
+    settings = as_typed(finer)
     crop = work.view.crop and round_up(work.view.crop * max(erased.values()), 32)
     if crop:
         settings += f" augment.crop={crop}"

@@ -5,10 +5,11 @@ from typing import NamedTuple, TypeVar
 from segtrain.config.options import AUTO, Auto, Options
 from segtrain.config.run_config import ModelConfig
 from segtrain.data.profile import Profile
+from segtrain.data.records import OBJECT
 from segtrain.errors import SegtrainError
 from segtrain.model.spec import STOCK, ModelSpec
 from segtrain.runtime.console import some
-from segtrain.training.plan_view import AS_TRAINED, Choices
+from segtrain.training.plan_view import AS_TRAINED, Choices, FirstHeads
 
 BLURRED_CEILING = 0.995  # The outline head pays if a perfect mask head would reach less IoU than this on some class.
 SMALL_MASK_POOL, MOST_EFFORT_WITH_SMALL_POOL = 7, 0.45
@@ -28,14 +29,21 @@ class Heads(NamedTuple):
     quality_scores: bool
 
 
-def pixel_labels(options: Options, choices: Choices, profile: Profile) -> tuple[int, ...]:
+def pixel_labels(options: Options, choices: Choices, profile: Profile, trained: FirstHeads | None) -> tuple[int, ...]:
     """Of the classes that the grid cannot show, and whose objects can be told apart without a detector."""
     names, asked = profile.class_names, options.model.pixel_classes
     planned = [names[label - 1] for label, shape in profile.shapes.items() if shape.separate]
     why = "too thin for the grid; each connected part is one object"
-    if not planned:
+    # First weights that detect a class go on doing so. A nameless one may be any other object.
+    detected = set()
+    if trained and trained.knows_the_objects:
+        others = OBJECT, *trained.spec.pixel_classes
+        detected = {names[label - 1] for label, name in trained.known.items() if name not in others}
+    if detected & set(planned):
+        planned, why = [name for name in planned if name not in detected], AS_TRAINED
+    elif not planned:
         why = "only for thin classes whose objects do not touch"
-    elif options.model.outline_head is False:
+    if planned and options.model.outline_head is False:
         planned, why = [], "they would need the outline head"
     as_text: list[str] | Auto = AUTO if asked == AUTO else [str(name) for name in asked]  # A name may be a number.
     chosen: list[str] = _on_the_fast_engine(options, choices, "model.pixel_classes", as_text, [], planned, why)

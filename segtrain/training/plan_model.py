@@ -20,8 +20,9 @@ from segtrain.training.plan_view import AS_TRAINED, Choices, FirstHeads, View, a
 # Anchors.
 FIRST_ANCHOR, ANCHOR_SPAN, MOST_ANCHOR = (8, 32), 16, 1024  # limits of the first; the last over the first, at least
 RATIO_LIMITS, LEAST_RATIO_STEP = (0.125, 8), 1.5
-# Objects may pass the first and the last of a set of anchors by this factor; or by more, if trained ones know them.
-SIZE_SLACK, RATIO_SLACK, KNOWN_SIZE_SLACK, KNOWN_RATIO_SLACK = 1.5, 1.25, 2, 4
+# Objects may pass the ends of a set of anchors by these factors; or by the second two, if trained heads know them.
+SMALL_SLACK, LARGE_SLACK, RATIO_SLACK = 1.5, 2, 1.25
+KNOWN_SMALL_SLACK, KNOWN_RATIO_SLACK = 2, 4
 MOST_ANCHOR_STEP = 4  # from one level to the next
 
 # Counts, for each image.
@@ -120,8 +121,8 @@ def _anchor_sizes(profile: Profile, resize: Resize, trained: FirstHeads | None) 
     last = max(ANCHOR_SPAN * first, min(large, MOST_ANCHOR))
     why = f"most objects are {small:.0f} to {large:.0f} px once resized"
     if trained:
-        own, slack = trained.spec.anchor_sizes, KNOWN_SIZE_SLACK if trained.knows_the_objects else SIZE_SLACK
-        has_small, has_large = own[0] <= max(slack * small, first), slack * own[-1] >= min(large, MOST_ANCHOR)
+        own, slack = trained.spec.anchor_sizes, KNOWN_SMALL_SLACK if trained.knows_the_objects else SMALL_SLACK
+        has_small, has_large = own[0] <= max(slack * small, first), LARGE_SLACK * own[-1] >= min(large, MOST_ANCHOR)
         if has_small and has_large:
             return list(own), AS_TRAINED
         if trained.knows_the_objects:  # The objects that it knows are found on the levels that stay as they are.

@@ -35,7 +35,7 @@ CROP_PER_WHOLE_SIDE = 2  # To save a class, a crop may have this many times the 
 LEAST_OVERLAP, OVERLAP_PER_WHOLE_OBJECT, OVERLAPS_PER_CROP = 64, 1.1, 3  # of tiles as large as crops
 
 # The first weights' scale is kept if the plan's own would be only this many times as fine.
-KEPT_FOR_KNOWN_OBJECTS = 2
+KEPT_FOR_KNOWN_OBJECTS = 2  # than the plan's at no effort
 KEPT_AT_FULL_EFFORT, MOST_PICTURES = (0.5, NEAR_ONE[1]), 0.8  # for other objects; at less effort, NEAR_ONE
 AS_TRAINED = "as the first weights were trained"
 
@@ -59,12 +59,14 @@ class FirstHeads(NamedTuple):
     """First weights that have heads."""
 
     spec: ModelSpec
-    knows_the_objects: bool  # It has half of the data's classes, or the data has half of its. So it has much to lose.
+    known: dict[int, str]  # by the data's label, the name that they have for the class
+    knows_the_objects: bool  # They have half of the data's classes, or it has half of theirs. So there is much to lose.
 
     @classmethod
     def of(cls, spec: ModelSpec, class_names: list[str]) -> "FirstHeads":
-        known = len(known_classes(spec, as_named_in(class_names, spec.class_names)))
-        return cls(spec, known > 0 and 2 * known >= min(len(class_names), len(spec.class_names)))
+        names = as_named_in(class_names, spec.class_names)
+        known = {names.index(name) + 1: name for name in known_classes(spec, names)}
+        return cls(spec, known, bool(known) and 2 * len(known) >= min(len(class_names), len(spec.class_names)))
 
 
 class View(NamedTuple):
@@ -101,12 +103,13 @@ def plan_view(
             why_scale = (
                 f"keeps small and thin classes visible: {some([profile.class_names[label - 1] for label in erased])}"
             )
-        if trained and _suits(trained, profile, resize, effort):
-            resize, why_scale = trained.spec.preprocess.resize, AS_TRAINED
+        if trained and _suits(trained, profile, resize, bool(pixel_labels), effort):
+            planned, resize, why_scale = resize, trained.spec.preprocess.resize, AS_TRAINED
+            if _times_as_fine(profile, planned, resize) > NEAR_ONE[1]:
+                why_scale += f"; a new model would get {as_typed(planned)}"
             if crop or np.median(profile.image_sizes.max(1) * profile.factors(resize)) > MOST_WHOLE_SIDE[1]:
                 crop, why = _crop_for(profile if _are_small(profile) else _compact(profile), resize, effort)
-    sizes = {"data.scale": resize.scale, "data.image_size": resize.long_side, "data.short_side": resize.short_side}
-    choices.reasons |= {key: why_scale for key, value in sizes.items() if value}
+    choices.reasons |= dict.fromkeys(_as_settings(resize), why_scale)
     if not crop and not _are_small(profile):
         why = f"whole images: objects reach {_reach(profile):.0%} of one"
     if crop and _cut_labels(profile, resize, crop):
@@ -148,6 +151,10 @@ def two_digits(value: float) -> float:
     return float(f"{value:.2g}")
 
 
+def as_typed(resize: Resize) -> str:
+    return " ".join(f"{key}={value:g}" for key, value in _as_settings(resize).items())
+
+
 def finer_by(resize: Resize, times: float) -> Resize:
     if resize.long_side or resize.short_side:
         sides = (round_up(side * times, 32) if side else None for side in (resize.long_side, resize.short_side))
@@ -181,18 +188,28 @@ def _resize_for(profile: Profile, effort: float) -> tuple[Resize, str]:
     ), f"makes the median object {np.median(shares) * long_side:.0f} px; longer runs get more"
 
 
-def _suits(trained: FirstHeads, profile: Profile, planned: Resize, effort: float) -> bool:
+def _suits(trained: FirstHeads, profile: Profile, planned: Resize, has_thin_classes: bool, effort: float) -> bool:
     """Whether the scale of the first weights serves as well as the `planned` one."""
     resize, compact = trained.spec.preprocess.resize, _compact(profile)
     if erased_classes(profile, resize).keys() - erased_classes(profile, planned).keys():
         return False
     if len(compact.labels) and compact.reach(resize, NEARLY_ALL) > MOST_WHOLE_SIDE[1]:
         return False
-    times = profile.factors(planned) / profile.factors(resize)
     if trained.knows_the_objects:
-        return bool(np.median(times) <= KEPT_FOR_KNOWN_OBJECTS)
+        return _times_as_fine(profile, _resize_for(profile, 0)[0], resize) <= KEPT_FOR_KNOWN_OBJECTS
     least, most = KEPT_AT_FULL_EFFORT if effort == 1 else NEAR_ONE
-    return bool(np.mean((least <= times) & (times <= most)) >= MOST_PICTURES)
+    times = profile.factors(planned) / profile.factors(resize)
+    return bool(np.mean((least <= times) & (times <= (1 if has_thin_classes else most))) >= MOST_PICTURES)
+
+
+def _times_as_fine(profile: Profile, resize: Resize, other: Resize) -> float:
+    """For the median object."""
+    return float(np.median((profile.factors(resize) / profile.factors(other))[profile.owners]))
+
+
+def _as_settings(resize: Resize) -> dict[str, float]:
+    sizes = {"data.scale": resize.scale, "data.image_size": resize.long_side, "data.short_side": resize.short_side}
+    return {key: value for key, value in sizes.items() if value}
 
 
 def _crop_for(profile: Profile, resize: Resize, effort: float) -> tuple[int, str]:

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from scenes import NAMES, train_tiny
+from scenes import NAMES, opened, train_tiny
 from torchvision.models.detection import maskrcnn_resnet50_fpn
 
 import segtrain
 from segtrain import SegtrainError
 from segtrain.checkpoint import Checkpoint
-from segtrain.commands.train import first_weights
+from segtrain.commands.train import first_weights, following
+from segtrain.config.options import configure
 from segtrain.model import downloads, outline, predictors, weights
 from segtrain.model.build import new_model
 from segtrain.model.parity import random_model
@@ -78,6 +79,17 @@ def test_adding_a_class_costs_the_old_ones_nothing(learned, curved, tmp_path):
     after = segtrain.train(curved, max_steps=1, lr=1e-12, settings=settings).metrics["segm"]["per_class"]
     assert min(before.values()) > 0.3 and after[NAMES[0]] == 0
     assert [after[name] for name in NAMES[1:]] == pytest.approx(list(before.values()), abs=0.005)
+
+
+def test_a_start_that_knows_the_objects_says_how_the_pictures_are_read(labelled, tmp_path):
+    reading = {"data.channels": [2, 0], "data.intensity": [10, 200], "train.max_steps": 1}
+    first = train_tiny(labelled, tmp_path / "first", **reading)
+    second = train_tiny(labelled, tmp_path / "second", **{"model.weights": first, "train.max_steps": 1})
+    assert Checkpoint.load(second).spec.preprocess == Checkpoint.load(first).spec.preprocess
+    start, data = first_weights(str(first), NAME)[0], opened(labelled)
+    options = following(start, configure({"data.intensity": "auto"}), data).data
+    assert (options.channels, options.intensity) == ([2, 0], "auto")
+    assert following(start, configure({}), opened(labelled, classes=["x", "y", "z"])).data.channels is None
 
 
 def test_the_outline_heads_rows_follow_their_classes():

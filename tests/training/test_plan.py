@@ -181,6 +181,7 @@ def test_a_start_that_knows_the_objects_keeps_its_scale_and_anchors_however_shor
     for data in (alike, large):
         config = from_start(start, data, train__max_minutes=1)
         assert (config.resize, config.model.anchor_sizes) == (first.resize, first.model.anchor_sizes)
+    assert from_start(replace(start, preprocess=Preprocess(Resize(scale=1.0))), old, H100).resize == Resize(scale=1.0)
     assert from_start(replace(start, class_names=["z"]), alike, train__max_minutes=1).resize != first.resize
 
 

@@ -51,6 +51,13 @@ def test_the_head_is_on_where_it_pays(tmp_path, drawing, head, pixel_classes, ha
     assert (made.config.model.outline_head, made.config.model.pixel_classes, made.warnings) == (head, pixel_classes, [])
 
 
+@pytest.mark.parametrize(("name", "wanted"), [("crack", []), ("object", ["crack"]), ("other", ["crack"])])
+def test_a_class_that_the_first_weights_detect_is_not_handed_to_a_new_head(tmp_path, name, wanted):
+    planned(tmp_path, "lines apart")
+    data = profiles(opened(tmp_path, masks="instances", classes=["crack"]))
+    assert plan(configure({}), *data, CPU, ModelSpec([name])).config.model.pixel_classes == wanted
+
+
 def test_a_hairline_across_a_wide_picture_is_one_object(tmp_path):
     x = np.arange(9000)
     mask = Image.new("L", (9000, 300))
