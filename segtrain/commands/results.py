@@ -10,7 +10,6 @@ from segtrain.checkpoint import DataRecord, Progress
 from segtrain.data.dataset import Images
 from segtrain.evaluation import counts
 from segtrain.evaluation.evaluator import Evaluation
-from segtrain.evaluation.matches import Matches
 from segtrain.evaluation.mistakes import Mistakes, sort_mistakes
 from segtrain.report.scores_page import scores_page
 from segtrain.runtime.console import figure, log, some, table
@@ -31,8 +30,7 @@ def summarised(found: Evaluation, about: str, progress: Progress | None, loss: f
     metrics: dict[str, Any] = found.scored.metrics | {"scored": about, "judged_by_dice": list(found.pixel_classes)}
     metrics |= {"duplicates_suppressed": found.duplicates_suppressed, "val_loss": loss}
     mistakes = None
-    if found.scored.mask_scorer:
-        matches = Matches.of(found.scored)
+    if matches := found.matches:
         mistakes = sort_mistakes(found.scored, matches, found.threshold)
         interval = matches.interval()
         metrics["segm_AP_interval"] = list(interval) if interval else None

@@ -18,7 +18,7 @@ _NOT_COMPARED = dict.fromkeys(("difference", "interval", "verdict"))  # of the f
 
 def compared(evaluations: Sequence[Evaluation]) -> tuple[list[str], list[dict[str, Any]]]:
     """The classes that all the models know and the images hold; and each model's scores, held against the first's."""
-    matches = [Matches.of(one.scored) for one in evaluations]
+    matches = [one.matches for one in evaluations if one.matches]  # A model's results always have masks.
     first = evaluations[0].scored.class_names
     names = [
         name

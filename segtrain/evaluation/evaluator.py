@@ -31,6 +31,7 @@ class Evaluation:
     truth: dict[str, Any]
     results: list[Entry]
     scored: Scored
+    matches: Matches | None  # if the results have masks
     threshold: Threshold  # of scores, above which detections are shown and counted
     images: Images | None = None
     pixel_classes: Sequence[str] = ()  # that the model takes from the pixels, and that Dice therefore judges
@@ -49,18 +50,18 @@ class Evaluation:
     ) -> "Evaluation":
         """Without a `threshold`, the best is taken."""
         scored = score(truth, results, limit, scorer)
-        threshold = threshold or Threshold(best_threshold(scored, pixel_classes))
+        matches = Matches.of(scored) if scored.mask_scorer else None
+        threshold = threshold or Threshold(best_threshold(scored, matches, pixel_classes))
         at_threshold = dict.fromkeys(("pixels", "matching", "count_error"))
-        if scored.mask_scorer:
-            least, matches = threshold.of(scored.class_names), Matches.of(scored)
+        if matches:
+            least = threshold.of(scored.class_names)
             at_threshold = {
                 "pixels": pixel_scores(scored, least),
                 "matching": counts.matching(matches, least),
                 "count_error": counts.count_error(matches, least, scored),
             }
-        return cls(
-            truth, results, replace(scored, metrics=scored.metrics | at_threshold), threshold, images, pixel_classes
-        )
+        scored = replace(scored, metrics=scored.metrics | at_threshold)
+        return cls(truth, results, scored, matches, threshold, images, pixel_classes)
 
     @property
     def model_score(self) -> float | None:

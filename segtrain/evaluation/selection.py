@@ -16,11 +16,10 @@ from segtrain.evaluation.scoring import Scored
 THRESHOLDS = np.arange(5, 100) / 100
 
 
-def best_threshold(scored: Scored, pixel_classes: Collection[str]) -> float:
+def best_threshold(scored: Scored, matches: Matches | None, pixel_classes: Collection[str]) -> float:
     """The one with the best mean, over the classes, of the Dice of `pixel_classes` and the F1 of the others."""
-    if not scored.mask_scorer:
+    if not matches:
         return UNMEASURED_THRESHOLD
-    matches = Matches.of(scored)
     is_present = matches.objects.any(0)
     is_pixel_class = np.array([category["name"] in pixel_classes for category in scored.truth["categories"]], bool)
     if not (is_present & is_pixel_class).any():

@@ -34,7 +34,8 @@ def for_classes(
     """The `weights` of a `start`, with rows for the classes of a `new` model, which the start calls `names`.
 
     The background and the classes that the start knows keep their rows. Others get the mean of its classes' rows, and
-    so are boxed and outlined as any object would be. In the outline head they stay new.
+    so are boxed and outlined as any object would be. In the outline head they stay new, and so does a classifier that
+    would keep no class.
     """
     known = known_classes(start, names)
     sources = [start.class_names.index(name) if name in known else None for name in names]
@@ -44,11 +45,13 @@ def for_classes(
 
     fitted = {key: values for key, values in weights.items() if key in new or not key.startswith(_CLASS_MAPS)}
     for key, values in fitted.items():
-        if key.startswith(LAYERS) and key in new:
+        if key.startswith(CLASSIFIER) and key in new and not known:
+            fitted[key] = new[key]
+        elif key.startswith(LAYERS) and key in new:
             background, *rows = values.float().split(len(new[key]) // (len(names) + 1))
             mean = torch.stack([row for i, row in enumerate(rows) if i not in unused]).mean(0)
-            if key == SCORES and known:  # Together, the new classes must not draw a detection away from the known.
-                mean += math.log(LOWEST_SCORE / max(sources.count(None), 1))
+            if key == SCORES:  # The mean of few classes scores as they do, and would take their detections.
+                mean += math.log(LOWEST_SCORE / max(sources.count(None), 1)) / len(rows)
             fitted[key] = torch.cat([background, *(mean if source is None else rows[source] for source in sources)])
         elif key.startswith(_SEMANTIC):
             fitted[key] = _with_rows(new[key], values, sources)
