@@ -30,7 +30,7 @@ CARRIED = {  # by module
 }
 UNBUILT = "antlr4-python3-runtime==4.9.3"  # which Hydra needs, and which has no wheel
 PLATFORMS = "manylinux_2_28", "manylinux_2_17", "manylinux2014"
-TESTS_SECONDS, TIMINGS_SECONDS, TRAINING_SECONDS = 170, 170, 130  # at most
+TESTS_SECONDS, TRAINING_SECONDS, ALL_SECONDS = 200, 130, 465  # at most; the timings get what is left
 TRAINING_MINUTES = 1
 
 
@@ -57,7 +57,7 @@ def unpack(wheels: Path, site: Path) -> None:
         raise SystemExit(f"These modules are missing: {', '.join(missing)}.\n\n{__doc__}")
 
 
-def passes(name: str, words: list[str], seconds: int, out: Path, environment: dict[str, str]) -> bool:
+def passes(name: str, words: list[str], seconds: float, out: Path, environment: dict[str, str]) -> bool:
     """Runs one part and shows its log. The others go on if it fails."""
     began, log = time.perf_counter(), out / f"{name}.log"
     with log.open("wb") as file:
@@ -92,12 +92,14 @@ def run_all(wheels: Path, out: Path, data: str | None, scratch: Path) -> bool:
     timings += ["loading", "--data", os.path.abspath(data)] if data else []
     training = ["train.py", "model.weights=none", f"train.max_minutes={TRAINING_MINUTES}", f"run.dir={scratch / 'run'}"]
     out.mkdir(parents=True, exist_ok=True)
-    parts = (
+    deadline, failed = time.perf_counter() + ALL_SECONDS, []
+    for name, words, seconds in (
         ("tests", tests, TESTS_SECONDS),
-        ("timings", timings, TIMINGS_SECONDS),
         ("training", training, TRAINING_SECONDS),
-    )
-    failed = [part[0] for part in parts if not passes(*part, out, environment)]
+        ("timings", timings, ALL_SECONDS),
+    ):
+        if not passes(name, words, min(seconds, deadline - time.perf_counter()), out, environment):
+            failed.append(name)
     if "training" not in failed:
         shutil.copy(scratch / "run/report.html", out)
     print(f"\nFailed: {', '.join(failed) or 'nothing'}. The logs, the profile and the run's report are in {out}")

@@ -6,7 +6,6 @@ import sys
 import threading
 from dataclasses import replace
 
-import huggingface_hub.constants
 import pytest
 import torch
 from scenes import NAMES, curved_scenes, scenes, train_tiny, write_classes
@@ -26,7 +25,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def own_scan_cache(tmp_path_factory):
     """Scans are cached apart from the user's; weights are not."""
-    os.environ |= {"HF_HOME": huggingface_hub.constants.HF_HOME, "TORCH_HOME": os.path.dirname(torch.hub.get_dir())}
+    usual = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+    for name, folder in (("HF_HOME", "huggingface"), ("TORCH_HOME", "torch")):
+        os.environ.setdefault(name, os.path.join(usual, folder))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
