@@ -91,7 +91,7 @@ def test_fp16_finds_its_loss_scale_on_the_first_step_and_a_later_overflow_is_rou
 
     monkeypatch.setattr(Optimiser, "backward", overflowing)
     monkeypatch.setattr("torch.autocast", lambda *_, **__: nullcontext())
-    run = train_tiny(labelled, tmp_path, **{"train.amp": "fp16", "predict.amp": False})
+    run = train_tiny(labelled, tmp_path, **{"train.amp": "fp16", "predict.amp": False, "train.optimizer": "adamw"})
     assert scales == [2.0**power for power in (18, 17, 16, 15, 15, 15, 14)]
     assert Checkpoint.load(run).progress.skipped == 1
     assert "skipped" not in (run / "train.log").read_text(encoding="utf-8")
