@@ -88,6 +88,8 @@ def _options(command: str, composed: DictConfig, typed: set[str]) -> Options:
         settings["predict.score_threshold"] = by_class(settings["predict.score_threshold"])
     # A file of settings may serve several commands, so only those that are typed must be this command's.
     from_files = {key for key, value in settings.items() if value != defaults().get(key)}
+    if state.runtime.choices.get("model"):  # even if it is the default
+        from_files.add("model.name")
     options = configure(settings, typed | from_files)
     require_in_scope(command, options, typed)
     return options

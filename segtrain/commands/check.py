@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from segtrain.commands.train import first_weights, following
+from segtrain.commands.start import first_weights, following, what_is_kept
 from segtrain.config.options import AUTO, Options
 from segtrain.config.run_config import RunConfig
 from segtrain.data.dataset import DataSet
@@ -67,6 +67,8 @@ def check(options: Options) -> dict[str, Any]:
     log.info("\n".join(data.summary()))
     if classes := list(facts["objects"].items())[:MOST_CLASSES_SHOWN]:
         log.info(table([("class", *classes[0][1]), *((name, *counts.values()) for name, counts in classes)]))
+    if trained_heads:
+        log.info(what_is_kept(trained_heads, data.all.class_names))
     if rows:
         log.info(f"Plan, on this machine:\n{table(rows)}")
     for line in warnings + (data.findings.problems if reading.skip_bad else []):

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from segtrain.checkpoint import Checkpoint, DataRecord, checkpoint_file, is_checkpoint
+from segtrain.checkpoint import Checkpoint, DataRecord
 from segtrain.commands import results
+from segtrain.commands.start import first_weights, following, what_is_kept
 from segtrain.config.options import AUTO, LENGTH_KEYS, Options
 from segtrain.config.run_config import RunConfig
 from segtrain.data.catalog import NO_SPLIT
@@ -18,14 +19,13 @@ from segtrain.data.dataset import DataSet, open_data
 from segtrain.data.records import SPLITS
 from segtrain.data.samples import SampleStream
 from segtrain.data.scan import located
-from segtrain.data.splits import NO_HISTORY, History
+from segtrain.data.splits import History
 from segtrain.errors import SegtrainError
-from segtrain.model import downloads, weights
+from segtrain.model import weights
 from segtrain.model.build import restored_model
-from segtrain.model.spec import BY_AREA, STOCK, ModelSpec
-from segtrain.pictures.preprocess import RGB
+from segtrain.model.spec import BY_AREA, ModelSpec
 from segtrain.runtime import devices, drivers
-from segtrain.runtime.console import duration, log, log_silenced, some, table
+from segtrain.runtime.console import duration, log, log_silenced, table
 from segtrain.runtime.distributed import World, joined
 from segtrain.runtime.files import write_text
 from segtrain.runtime.outputs import output_folder
@@ -33,7 +33,6 @@ from segtrain.runtime.stopping import Invocation, StopRequest
 from segtrain.training import preflight
 from segtrain.training.cost import Hardware
 from segtrain.training.plan import plan
-from segtrain.training.plan_view import FirstHeads
 from segtrain.training.run_folder import RunFolder
 from segtrain.training.trainer import Best, Setup, Trainer, is_over, out_of_patience, picture_store, share_done
 
@@ -63,37 +62,6 @@ def train(options: Options, stop: StopRequest | None = None, invocation: Invocat
         log.info(f"Computing in {trainer.config.machine.precision}. Watch with: tensorboard --logdir {folder.path}")
         best = trainer.fit()
         return _publish(trainer, best, world)
-
-
-def first_weights(choice: str, model_name: str) -> tuple[weights.Start, History]:
-    """What `model.weights` stands for, downloaded if need be, and the pictures that it has seen."""
-    choice = downloads.settle_choice(choice, model_name)
-    if choice in weights.PUBLISHED:
-        return weights.published(choice, model_name), NO_HISTORY
-    path = str(checkpoint_file(choice).resolve())
-    content = weights.read_tensors(path)
-    if not is_checkpoint(content):
-        return weights.from_state_dict(path, content), NO_HISTORY
-    saved = Checkpoint.from_content(content, path)
-    start = weights.Start(path, saved.weights, saved.spec.frozen_norm, saved.spec.norm_eps, saved.spec)
-    return start, saved.data.history("the first weights")
-
-
-def following(start: weights.Start, options: Options, data: DataSet) -> Options:
-    """Trained heads say which model they are. If they know the objects, such pictures are also read as theirs were."""
-    settings: dict[str, Any] = {}
-    if start.heads and FirstHeads.of(start.heads, data.all.class_names).knows_the_objects:
-        theirs, own = start.heads.preprocess, data.all.preprocess
-        if theirs.channels != own.channels and len(own.channels or range(RGB)) in theirs.file_depths:
-            settings["data.channels"] = theirs.channels
-        if theirs.intensity.fixed and theirs.intensity.deep == own.intensity.deep:
-            settings["data.intensity"] = theirs.intensity.fixed
-    settings = {key: value for key, value in settings.items() if key not in options.given}
-    if settings:
-        log.info(f"The pictures are read with the first weights' {' and '.join(settings)}.")
-    if start.heads and options.model.name == STOCK.name:
-        settings["model.name"] = start.heads.name
-    return options.updated(settings | {"model.weights": start.source})
 
 
 def _prepare(
@@ -144,7 +112,7 @@ def _prepare(
     else:
         log.info(_origin_line(config))
         if origin.heads:
-            log.info(_kept_line(origin.heads, data.all.class_names))
+            log.info(what_is_kept(origin.heads, data.all.class_names))
         if fell_back:
             log.info("The COCO weights, which learn faster, could not be had; `segtrain download` says why.")
         _announce_device(options, device, ranks, made.seconds)
@@ -255,14 +223,6 @@ def _announce_device(options: Options, device: torch.device, ranks: int, seconds
 
 def _origin_line(config: RunConfig) -> str:
     return f"First weights: {_ORIGINS.get(config.model.weights, config.model.weights)}."
-
-
-def _kept_line(heads: ModelSpec, class_names: list[str]) -> str:
-    known = FirstHeads.of(heads, class_names).known
-    kept, new = (
-        [name for label, name in enumerate(class_names, 1) if (label in known) == side] for side in (True, False)
-    )
-    return f"Classes kept from them: {some(kept, 12) or 'none'}. New classes: {some(new, 12) or 'none'}."
 
 
 def _publish(trainer: Trainer, best: Best, world: World) -> Run:

@@ -32,6 +32,7 @@ class Start:
     frozen_norm: bool = True
     norm_eps: float = 1e-5
     heads: ModelSpec | None = None  # what its heads were trained as, if it has any; they may lack class names
+    is_plain: bool = False  # A state dict alone, whose `heads` are a guess.
 
     @property
     def channels(self) -> int | None:
@@ -76,7 +77,7 @@ def from_state_dict(source: str, content: Any) -> Start:
     heads = replace(STOCK, name=V2 if ONLY_IN_V2 in weights else STOCK.name)
     if "architecture" in content and "anchors" in content:
         return Start(source, weights | content.get("outline", {}), heads=_as_exported(heads, content))
-    return Start(source, weights, heads=heads)
+    return Start(source, weights, heads=heads, is_plain=True)
 
 
 def load_start(model: MaskRCNN, start: Start, spec: ModelSpec, names_in_start: list[str]) -> None:

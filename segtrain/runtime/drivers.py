@@ -56,7 +56,8 @@ def gpu_fault() -> str | None:
         return None
 
     own = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
-    facts = f"The {gpu.name} has driver {gpu.driver}, and this PyTorch {own}."
+    card = f"{gpu.name} (compute capability {gpu.capability})" if gpu.capability else gpu.name
+    facts = f"The {card} has driver {gpu.driver}, and this PyTorch {own}."
     suited = [build for build in BUILDS if build.suits(gpu)]
     usable = [build for build in suited if gpu.driver >= build.least_driver]
     if _installed_build_suits(gpu):
@@ -65,7 +66,7 @@ def gpu_fault() -> str | None:
         return f"{facts} The card is too old for any current PyTorch."
     if not usable:
         return f"{facts} Install driver {suited[0].least_driver} or later."
-    return f"{facts} This mends it:\n\n    {_pip_command(usable[0])}\n"
+    return f"{facts} They do not suit each other. This mends it:\n\n    {_pip_command(usable[0])}\n"
 
 
 def _installed_build_suits(gpu: Gpu) -> bool:

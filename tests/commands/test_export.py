@@ -35,7 +35,7 @@ import segtrain
 from segtrain.checkpoint import Checkpoint
 from segtrain.commands.export import export
 from segtrain.commands.predict import predict
-from segtrain.commands.train import first_weights
+from segtrain.commands.start import first_weights
 from segtrain.model import outline
 from segtrain.model.spec import Limits
 from segtrain.pictures import decoding
@@ -188,7 +188,7 @@ def test_the_loader_runs_without_segtrain_and_states_its_score(outlined, tmp_pat
     scores = torch.load("model.pt", weights_only=True)["scores"]
     assert scores["export"]["mask_AP"] == pytest.approx(scores["checkpoint"]["mask_AP"], abs=0.04)
     assert scores["export"]["mask_AP"] > 0.1
-    start, _ = first_weights("model.pt", "maskrcnn_resnet50_fpn")
+    start, _ = first_weights(".", "maskrcnn_resnet50_fpn")
     for name in ("class_names", "anchor_sizes", "preprocess", "mask_pool", "mask_margin", "outline_head"):
         assert getattr(start.heads, name) == getattr(Checkpoint.load(outlined).spec, name)
 

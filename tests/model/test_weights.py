@@ -11,7 +11,7 @@ from torchvision.models.detection import maskrcnn_resnet50_fpn
 import segtrain
 from segtrain import SegtrainError
 from segtrain.checkpoint import Checkpoint
-from segtrain.commands.train import first_weights, following
+from segtrain.commands.start import first_weights, following
 from segtrain.config.options import configure
 from segtrain.model import downloads, outline, predictors, weights
 from segtrain.model.build import new_model
@@ -39,7 +39,9 @@ def test_cached_coco_weights_are_taken_with_the_rows_of_the_classes_that_they_kn
     saved = Checkpoint.load(train_tiny(labelled, tmp_path / "run", **settings))
     assert (saved.config["model.weights"], saved.spec.norm_eps) == ("coco", 0)
     assert torch.allclose(saved.model["rpn.head.conv.0.0.weight"], state["rpn.head.conv.weight"], atol=1e-6)
-    assert "kept from them: Dog, PERSON. New classes: nut." in (tmp_path / "run/train.log").read_text(encoding="utf-8")
+    assert "weights: Dog, PERSON. New classes: nut. Left behind: bicycle, car" in (
+        tmp_path / "run/train.log"
+    ).read_text(encoding="utf-8")
     in_use = [i for i in range(1, 91) if i not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]  # COCO's ids
     for layer in ("box_predictor.cls_score", "box_predictor.bbox_pred", "mask_predictor.mask_fcn_logits"):
         found, old = (one[f"roi_heads.{layer}.weight"] for one in (saved.model, state))
@@ -90,6 +92,13 @@ def test_a_start_that_knows_the_objects_says_how_the_pictures_are_read(labelled,
     options = following(start, configure({"data.intensity": "auto"}), data).data
     assert (options.channels, options.intensity) == ([2, 0], "auto")
     assert following(start, configure({}), opened(labelled, classes=["x", "y", "z"])).data.channels is None
+
+
+def test_the_model_follows_the_first_weights_unless_another_is_typed(labelled):
+    start, data = weights.Start("v2.pt", heads=ModelSpec(NAMES, f"{NAME}_v2")), opened(labelled)
+    assert following(start, configure({}), data).model.name == f"{NAME}_v2"
+    with pytest.raises(SegtrainError, match=r"v2\.pt: is a \w+_v2, and not a"):
+        following(start, configure({"model.name": NAME}), data)
 
 
 def test_the_outline_heads_rows_follow_their_classes():
