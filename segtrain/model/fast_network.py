@@ -19,9 +19,11 @@ from segtrain.model.frozen import Freezer, FrozenBackbone
 from segtrain.model.network import Output, by_image
 from segtrain.model.pooling import ExportedPyramid, Pyramid
 from segtrain.model.spec import Limits, ModelSpec
+from segtrain.structures import round_up
 
 # Bins that are pooled at once. This bounds memory, and on a CPU it stays in the cache.
 BINS_AT_ONCE_ON_GPU, BINS_AT_ONCE_ON_CPU = 2**18, 2**14
+ROI_MULTIPLE = 8  # oneDNN and cuDNN make and keep kernels for each count of RoIs.
 LEAST_SIDE = 1e-2  # of a detection, in pixels, as in stock
 SCORING_POINTS = 32  # along each side of a refined mask, for its expected IoU
 AnyPyramid = Pyramid | ExportedPyramid
@@ -150,12 +152,12 @@ class FastNetwork(nn.Module):
 
     def _in_parts(self, head: Callable[..., tuple[Tensor, ...]], bins: int, *per_roi: Tensor) -> tuple[Tensor, ...]:
         """A `head` that pools `bins` x `bins` from each RoI, run on a few RoIs at a time."""
-        count = per_roi[0].shape[0]
-        # Not every kernel takes an empty batch, so one idle RoI comes last.
-        per_roi = tuple(torch.cat((values, values.new_zeros(1, *values.shape[1:]))) for values in per_roi)
+        # Not every kernel takes an empty batch, so at least one idle RoI comes last.
         if torch.compiler.is_exporting():
-            return tuple(result[:-1] for result in head(*per_roi))
-        at_once = max((BINS_AT_ONCE_ON_GPU if self.like_gpu else BINS_AT_ONCE_ON_CPU) // bins**2, 1)
+            return tuple(result[:-1] for result in head(*(_with_idle(values, 1) for values in per_roi)))
+        count = per_roi[0].shape[0]
+        per_roi = tuple(_with_idle(values, ROI_MULTIPLE - count % ROI_MULTIPLE) for values in per_roi)
+        at_once = round_up((BINS_AT_ONCE_ON_GPU if self.like_gpu else BINS_AT_ONCE_ON_CPU) / bins**2, ROI_MULTIPLE)
         parts = [head(*part) for part in zip(*(values.split(at_once) for values in per_roi))]
         return tuple(torch.cat(results)[:count] for results in zip(*parts))
 
@@ -165,6 +167,10 @@ def expected_iou(probabilities: Tensor) -> Tensor:
     inside = (probabilities > 0.5).float()
     shared = (probabilities * inside).sum((1, 2))
     return shared / ((inside + probabilities).sum((1, 2)) - shared).clamp(min=1e-6)
+
+
+def _with_idle(values: Tensor, count: int) -> Tensor:
+    return torch.cat((values, values.new_zeros(count, *values.shape[1:])))
 
 
 def _among(labels: Tensor, wanted: tuple[int, ...]) -> Tensor:
