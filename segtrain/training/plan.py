@@ -329,7 +329,8 @@ def _validations(options: Options, work: Work, val: Profile, hardware: Hardware)
     )
     seconds = max(gflop / hardware.inference_gflops, LEAST_SECONDS_PER_IMAGE * images / hardware.ranks)
     seconds += SCORING_SECONDS
-    affordable = asked.val_time_share * work.seconds / seconds / 2
+    # A GPU's speed is a rough guess, so there it is left to the run to skip those that turn out too slow.
+    affordable = math.inf if hardware.gpu else asked.val_time_share * work.seconds / seconds / 2
     count = int(np.clip(min(affordable, work.steps / LEAST_STEPS_BETWEEN), 1, MOST_VALIDATIONS))
     count = max(count, VALIDATIONS_PER_PATIENCE * (asked.patience or 0))
     return work.choices.choose("train.validations", asked.validations, count, f"each takes about {seconds:.0f} s")

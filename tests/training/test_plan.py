@@ -156,6 +156,7 @@ def test_a_gpu_gets_what_an_experienced_person_would_choose(hardware):
     assert photos.resize == many.resize == Resize(long_side=1333, short_side=800)
     assert 2 <= cells.resize.scale <= 3 and 512 <= cells.augment.crop <= 1024
     for config in (photos, cells):
+        assert config.loop.validations >= 10
         assert 8 <= config.loop.batch_size <= 16 and 2000 <= config.length.max_steps <= 10_000
     assert many.loop.batch_size == 8 * hardware.ranks
     assert 12 <= many.length.max_steps * many.loop.batch_size / 118_000 <= 37  # from the 1x schedule to the 3x
