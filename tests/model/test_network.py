@@ -32,8 +32,10 @@ def assert_stocks(networks, stock, spec):
         wanted = stock([torch.from_numpy(one.image).permute(2, 0, 1).to(networks[0].device) / 255 for one in samples])
         for network in networks:
             for (found, _, _), other in zip(network.detect(Batch.of(samples), spec.limits()), wanted, strict=True):
-                assert found.labels.tolist() == other["labels"].tolist()
                 assert len(found) == spec.max_detections
+                # Rounding may swap two near-equal scores.
+                found = found[np.abs(found.boxes - other["boxes"].cpu().numpy()[:, None]).sum(2).argmin(1)]
+                assert found.labels.tolist() == other["labels"].tolist()
                 np.testing.assert_allclose(found.boxes, other["boxes"].cpu(), atol=0.01)
                 np.testing.assert_allclose(found.scores, other["scores"].cpu(), atol=1e-4)
                 np.testing.assert_allclose(found.grids, other["masks"][:, 0].cpu(), atol=2e-3)
