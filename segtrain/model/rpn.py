@@ -61,7 +61,7 @@ def propose(
     objectness = [output[..., :RATIOS].flatten(1) for output in outputs]
     if min_objectness is not None:  # One host read makes all that follows as small as the pictures allow.
         passing = (torch.cat(objectness, 1).sigmoid() >= min_objectness).sum(1)
-        count = _smaller(count, _as_size(passing.max().clamp(min=1)))
+        count = _smaller(count, as_count(passing.max()))
     length = _smaller(count, objectness[0].shape[1])
     tops = []
     for level, output in enumerate(outputs):
@@ -116,6 +116,13 @@ def predictor(rpn: RegionProposalNetwork) -> tuple[Tensor, Tensor]:
     return torch.cat((logits.weight, deltas.weight)), torch.cat((logits.bias, deltas.bias))
 
 
+def as_count(proposals: Tensor) -> int:
+    """At least 2. An export sees no values, and torch 2.9 cannot trace a size that may be 1."""
+    count = proposals.clamp(min=2).item()
+    torch._check(count >= 2)
+    return cast(int, count)
+
+
 def _anchors_at(cell_anchors: Tensor, grids: Grids, level: int, index: Tensor) -> Tensor:
     """[..., 4], those of a level's anchors that `index` [...] names. Strides are rounded down, as in stock."""
     (rows, columns), (height, width) = grids[level], (4 * side for side in grids[0])
@@ -123,12 +130,6 @@ def _anchors_at(cell_anchors: Tensor, grids: Grids, level: int, index: Tensor) -
     row = pixel // columns
     y, x = row * (height // rows), (pixel - row * columns) * (width // columns)
     return torch.stack((x, y, x, y), -1) + cell_anchors[level][index % RATIOS]
-
-
-def _as_size(count: Tensor) -> int:
-    size = count.item()
-    torch._check(size >= 1)  # for an export, which sees no values
-    return cast(int, size)
 
 
 def _smaller(first: int, second: int) -> int:

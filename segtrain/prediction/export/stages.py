@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from segtrain.batch import SIZE_MULTIPLE
 from segtrain.model.fast_network import FastNetwork
 from segtrain.model.mask_geometry import spans
+from segtrain.model.rpn import as_count
 from segtrain.model.spec import Limits, ModelSpec
 from segtrain.pictures.preprocess import RGB, Preprocess, levels, sample_grid
 
@@ -82,8 +83,7 @@ class Detect(nn.Module):
     def forward(
         self, padded: Tensor, sizes: Tensor, proposals: Any, detections: Any, min_score: Any, min_objectness: Any
     ) -> tuple[Tensor, ...]:
-        count = proposals.item()
-        torch._check(count >= 1)
+        count = as_count(proposals)
         torch._check(count < 2**31)
         return self.network(padded, sizes, Limits(count, detections, min_score, min_objectness))
 
