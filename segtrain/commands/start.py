@@ -21,8 +21,9 @@ def first_weights(choice: str, model_name: str) -> tuple[weights.Start, History]
     choice = downloads.settle_choice(choice, model_name)
     if choice in weights.PUBLISHED:
         return weights.published(choice, model_name), NO_HISTORY
-    exported = Path(choice, "model.pt").expanduser()
-    path = str((exported if exported.is_file() else checkpoint_file(choice)).resolve())
+    file, exported = checkpoint_file(choice), Path(choice, "model.pt").expanduser()
+    # A run folder may hold an export too, which does not know the pictures that trained it.
+    path = str((exported if exported.is_file() and not file.exists() else file).resolve())
     content = weights.read_tensors(path)
     if not is_checkpoint(content):
         return weights.from_state_dict(path, content), NO_HISTORY

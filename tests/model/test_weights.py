@@ -88,7 +88,9 @@ def test_a_start_that_knows_the_objects_says_how_the_pictures_are_read(labelled,
     first = train_tiny(labelled, tmp_path / "first", **reading)
     second = train_tiny(labelled, tmp_path / "second", **{"model.weights": first, "train.max_steps": 1})
     assert Checkpoint.load(second).spec.preprocess == Checkpoint.load(first).spec.preprocess
+    (first / "model.pt").touch()  # an export, beside the run's own checkpoints
     start, data = first_weights(str(first), NAME)[0], opened(labelled)
+    assert start.source.endswith("best.pt")
     options = following(start, configure({"data.intensity": "auto"}), data).data
     assert (options.channels, options.intensity) == ([2, 0], "auto")
     assert following(start, configure({}), opened(labelled, classes=["x", "y", "z"])).data.channels is None
