@@ -63,6 +63,7 @@ def test_what_a_run_writes(learned):
     [
         {"recipe": "torchvision", "model.engine": "torchvision"},
         {"model.name": "maskrcnn_resnet50_fpn_v2", "train.amp": True},
+        {"model.name": "maskrcnn_resnet50_fpn_v2", "model.engine": "torchvision", "train.amp": True},
         {"model.weights": "none", "model.trainable_layers": 5, "train.amp": "bf16", "train.accumulate": 2},
         {"train.amp": "fp16", "data.image_size": 32, "train.batch_size": 1, "model.mask_rois": 1, "train.max_steps": 1},
     ],

@@ -35,4 +35,4 @@ def test_it_learns_on_a_gpu(labelled, backbone, tmp_path, amp):
     settings = {"device": "cuda", "model.weights": backbone, "train.amp": amp, "model.trainable_layers": 5}
     settings |= {"data.val_root": labelled, "data.image_size": 128, "train.max_steps": 200, "train.validations": 1}
     settings |= {"model.box_rois": 64, "model.proposals": 300, "model.test_proposals": AUTO, "model.mask_rois": 8}
-    assert Checkpoint.load(train_tiny(labelled, tmp_path, **settings)).mask_ap >= 0.5
+    assert Checkpoint.load(train_tiny(labelled, tmp_path, **settings)).mask_ap >= 0.7
